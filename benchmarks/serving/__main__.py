@@ -1,9 +1,11 @@
 """Throughput and time between tokens, beside transformers' continuous batching."""
 
 import argparse
+import gc
 import statistics
 import time
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 import transformers
 
 from benchmarks.serving import engines
+from benchmarks.serving.cut import cut_evenly
 from benchmarks.serving.energy import meter
 from benchmarks.serving.load import Run, requests_of, run
 from floorplan_server.assembly import ADAPTIVE_SHARES, Features
@@ -25,6 +28,9 @@ def options_of(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-weights", action="store_true", help="read only the model's config.json")
     parser.add_argument("--compacted", help="a native export of the model, to measure as well")
+    parser.add_argument("--cut", type=float, help="as well, the model cut evenly to this share of its FMA")
+    parser.add_argument("--no-peer", action="store_true", help="leave transformers out")
+    parser.add_argument("--loads", nargs="+", choices=["short", "mixed"], default=["short", "mixed"])
     parser.add_argument("--graphs", action="store_true", help="as for `floorplan serve`")
     parser.add_argument("--side-local", action="store_true", help="as for `floorplan serve`")
     parser.add_argument("--multiplex", action="store_true", help="measure with `--multiplex auto` as well")
@@ -56,16 +62,18 @@ def contenders_of(options: argparse.Namespace) -> tuple[dict[str, Any], int]:
     else:
         theirs = loader.from_pretrained(options.model, dtype=dtype).to(device)
     ours, features = from_transformers(theirs).to(device, dtype), Features(options.graphs, options.side_local)
-    contenders = {
-        "transformers": partial(engines.peer, theirs),
-        "floorplan": partial(engines.floorplan, ours, features),
-    }
+    contenders = {} if options.no_peer else {"transformers": partial(engines.peer, theirs)}
+    contenders["floorplan"] = partial(engines.floorplan, ours, features)
     if options.multiplex:
         adaptive = features._replace(decode_shares=ADAPTIVE_SHARES)
         contenders["floorplan, multiplexed"] = partial(engines.floorplan, ours, adaptive)
     if options.compacted:
         compacted = load(options.compacted, device=device, dtype=dtype)
         contenders["floorplan, compacted"] = partial(engines.floorplan, compacted, features)
+    if options.cut:
+        smaller = cut_evenly(ours, options.cut, options.short + options.answer)
+        print(f"Cut to {smaller.spec.layers[0].heads} key heads and {smaller.spec.layers[0].ffn} FFN units")
+        contenders["floorplan, cut"] = partial(engines.floorplan, smaller, features)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{options.model}, {dtype}, {where}, {torch.get_num_threads()} threads, {options.clock} clock")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
@@ -85,6 +93,22 @@ def row(runs: list[Run], reference: list[Run]) -> str:
     )
 
 
+def measure(
+    contender: Any, lengths: list[int], chunk: int, vocabulary: int, options: argparse.Namespace
+) -> list[Run]:
+    device = choose_device(options.device)
+    rounds = [requests_of(lengths, options.answer, vocabulary, seed) for seed in range(options.rounds)]
+    sizes = [sorted(len(each.prompt) + each.count for each in requests) for requests in rounds]
+    longest = [max(rank) for rank in zip(*sizes, strict=True)][-options.clients :]
+    # On a GPU, every engine first captures and compiles for the load's own shapes.
+    warm_up = (lengths, options.answer) if device.type == "cuda" else ([4] * options.clients, 2)
+    gc.collect()
+    torch.cuda.empty_cache()
+    with contender(longest, chunk) as driver:
+        run(driver, requests_of(*warm_up, vocabulary, 0, other_tokens=True), options.clients)
+        return [run(driver, each, options.clients, CLOCKS[options.clock], meter(device)) for each in rounds]
+
+
 def main(arguments: list[str] | None = None) -> None:
     options = options_of(arguments)
     if options.clock == "cpu":
@@ -94,28 +118,14 @@ def main(arguments: list[str] | None = None) -> None:
         "short": [options.short] * options.requests,
         "mixed": [options.long if number % 4 == 3 else options.short for number in range(options.requests)],
     }
-    device = choose_device(options.device)
     figures = "Tokens/s, median (range) | p50 gap, ms | p99 gap, ms | Joules a token | Same answers"
     print(f"| Load | Chunk | Engine | {figures} |\n{'|---' * 8}|")
-    for label, lengths in loads.items():
-        for chunk in options.chunk_tokens:
-            runs: dict[str, list[Run]] = {name: [] for name in contenders}
-            for seed in range(options.rounds):
-                requests = requests_of(lengths, options.answer, vocabulary, seed)
-                longest = max(len(each.prompt) + each.count for each in requests)
-                for name in sorted(contenders, reverse=seed % 2 == 1):
-                    with contenders[name](options.clients, longest, chunk) as driver:
-                        # On a GPU, every engine first captures and compiles for the load's own shapes.
-                        sizes = (
-                            (lengths, options.answer) if device.type == "cuda" else ([4] * options.clients, 2)
-                        )
-                        run(driver, requests_of(*sizes, vocabulary, seed, other_tokens=True), options.clients)
-                        measured = run(
-                            driver, requests, options.clients, CLOCKS[options.clock], meter(device)
-                        )
-                        runs[name].append(measured)
-            for name in contenders:
-                print(f"| {label} | {chunk} | {name} | {row(runs[name], runs['transformers'])} |", flush=True)
+    for label, chunk in product(options.loads, options.chunk_tokens):
+        reference = None
+        for name, contender in contenders.items():
+            runs = measure(contender, loads[label], chunk, vocabulary, options)
+            reference = reference or runs
+            print(f"| {label} | {chunk} | {name} | {row(runs, reference)} |", flush=True)
 
 
 if __name__ == "__main__":

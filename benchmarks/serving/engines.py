@@ -12,7 +12,8 @@ from floorplan_server.engine import Limits, Sequence
 from floorplan_server.pages import pages_for
 from gaugelasso import Transformer
 
-THEIR_PAGE_TOKENS = transformers.ContinuousBatchingConfig().page_size
+_THEIR_DEFAULTS = transformers.ContinuousBatchingConfig()
+THEIR_PAGE_TOKENS = getattr(_THEIR_DEFAULTS, "page_size", None) or _THEIR_DEFAULTS.block_size
 
 
 class Driver(NamedTuple):
@@ -24,10 +25,11 @@ class Driver(NamedTuple):
 
 @contextmanager
 def floorplan(
-    model: Transformer, features: Features, clients: int, longest: int, chunk_tokens: int
+    model: Transformer, features: Features, longest: list[int], chunk_tokens: int
 ) -> Iterator[Driver]:
-    limits = Limits(max_batch=clients, max_queue=0, chunk_tokens=chunk_tokens)
-    cache = cache_kind(model, features).make(clients * pages_for(longest))
+    """`longest` has the tokens of the longest requests, one for each client."""
+    limits = Limits(max_batch=len(longest), max_queue=0, chunk_tokens=chunk_tokens)
+    cache = cache_kind(model, features).make(sum(map(pages_for, longest)))
     engine, events = build_engine(model, cache, limits, features), queue.SimpleQueue()
 
     def submit(number: int, prompt: list[int], count: int) -> None:
@@ -39,15 +41,17 @@ def floorplan(
             raise event
         return number, event.id
 
+    engine.warm_up()
     with engine.started():
         yield Driver(submit, next_token)
 
 
 @contextmanager
-def peer(model: Any, clients: int, longest: int, chunk_tokens: int) -> Iterator[Driver]:
+def peer(model: Any, longest: list[int], chunk_tokens: int) -> Iterator[Driver]:
     """transformers' defaults, but for the same tokens a step and a cache in which every client fits."""
     config = transformers.ContinuousBatchingConfig(
-        max_batch_tokens=chunk_tokens + clients, num_blocks=2 * clients * (longest // THEIR_PAGE_TOKENS + 1)
+        max_batch_tokens=chunk_tokens + len(longest),
+        num_blocks=2 * sum(tokens // THEIR_PAGE_TOKENS + 1 for tokens in longest),
     )
     greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
     with model.continuous_batching_context_manager(greedy, continuous_batching_config=config) as manager:

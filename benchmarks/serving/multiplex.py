@@ -12,9 +12,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
+from torch.nn.attention import sdpa_kernel
 
 from floorplan.local import Sides
 from floorplan_server.batch import Span
@@ -24,8 +26,17 @@ from floorplan_server.local_cache import LocalCache
 from floorplan_server.pages import pages_for
 from floorplan_server.runner import Runner
 from gaugelasso import Transformer, from_transformers
+from gaugelasso.training import ATTENTION
 
-Rates = tuple[float, float]
+
+class Window(NamedTuple):
+    decode: float
+    """Tokens a second, like the next two."""
+    prefill: float
+    decode_alone: float
+    """On the same lane, while the other is idle."""
+    longest_ms: float
+    """Of a decode step beside prefill. A graph that waited for the other lane would show here."""
 
 
 def options_of(arguments: list[str] | None) -> argparse.Namespace:
@@ -38,13 +49,13 @@ def options_of(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--cached", type=int, default=512, help="tokens of each decoding sequence")
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--prompt-tokens", type=int, default=4096)
-    parser.add_argument("--seconds", type=float, default=4, help="of each window")
+    parser.add_argument("--seconds", type=float, default=2.5, help="of each window")
     parser.add_argument("--rounds", type=int, default=3)
     return parser.parse_args(arguments)
 
 
-def prepare(model: Transformer, sides: Sides, options: argparse.Namespace) -> Callable[[Split], Rates]:
-    """Fills a cache. The result measures one window, in tokens a second of decode and of prefill."""
+def prepare(model: Transformer, sides: Sides, options: argparse.Namespace) -> Callable[[Split], Window]:
+    """Fills a cache. The result measures one window."""
     lengths = [options.cached + 1] * options.batch + [options.prompt_tokens] * options.prompts
     cache = LocalCache(model.spec, model.embedding.dtype, sides, sum(map(pages_for, lengths)))
     runner, rng, spans = Runner(model, cache, graph_rows=options.batch), random.Random(0), []
@@ -56,7 +67,7 @@ def prepare(model: Transformer, sides: Sides, options: argparse.Namespace) -> Ca
             runner(spans[start : min(start + 16, options.batch)])
     decodes = [Span(span.tokens[-1:], options.cached, span.table) for span in spans[: options.batch]]
 
-    def window(split: Split) -> Rates:
+    def window(split: Split) -> Window:
         work = (split.decode, decodes), (split.prefill, spans[options.batch :])
         measured = threading.Event(), threading.Event()
 
@@ -66,7 +77,7 @@ def prepare(model: Transformer, sides: Sides, options: argparse.Namespace) -> Ca
                 runner(work[index][1])
             return time.perf_counter() - start
 
-        def rate(index: int) -> float:
+        def steps(index: int) -> list[float]:
             """A lane that has its figure works on until the other has too."""
             times: list[float] = []
             try:
@@ -76,16 +87,21 @@ def prepare(model: Transformer, sides: Sides, options: argparse.Namespace) -> Ca
                 measured[index].set()
             while not measured[1 - index].is_set():
                 step(index)
+            return times
+
+        def rate(index: int, times: list[float]) -> float:
             return sum(len(span.tokens) for span in work[index][1]) / statistics.fmean(times)
 
         step(0), step(1)  # captures and compiles
+        alone = rate(0, [step(0) for _ in range(10)])
         with ThreadPoolExecutor(2) as pool:
-            decode, prefill = pool.map(rate, (0, 1))
-        return decode, prefill
+            decode, prefill = pool.map(steps, (0, 1))
+        return Window(rate(0, decode), rate(1, prefill), alone, 1000 * max(decode))
 
     return window
 
 
+@sdpa_kernel(ATTENTION)
 def main(arguments: list[str] | None = None) -> None:
     options = options_of(arguments)
     device, config = choose_device(options.device), transformers.AutoConfig.from_pretrained(options.model)
@@ -101,7 +117,7 @@ def main(arguments: list[str] | None = None) -> None:
         "side-local": prepare(model, Sides.measure(device), options),
     }
     cases = list(itertools.product(splits, memories))
-    rates: dict[tuple[str, str], list[Rates]] = {case: [] for case in cases}
+    rates: dict[tuple[str, str], list[Window]] = {case: [] for case in cases}
     for turn in range(options.rounds):
         for split, memory in cases[:: -1 if turn % 2 else 1]:
             rates[split, memory].append(memories[memory](splits[split]))
@@ -109,7 +125,8 @@ def main(arguments: list[str] | None = None) -> None:
     print(
         torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", f"torch {torch.__version__}"
     )
-    print("| Split | Memory | Decode, tokens/s (range) | Prefill, tokens/s (range) |\n|---|---|---|---|")
+    figures = "Decode, tokens/s (range) | Prefill | Decode alone | Longest decode step, ms"
+    print(f"| Split | Memory | {figures} |\n{'|---' * 6}|")
     for case, rounds in rates.items():
         cells = [
             f"{statistics.median(x):.0f} ({min(x):.0f} to {max(x):.0f})" for x in zip(*rounds, strict=True)

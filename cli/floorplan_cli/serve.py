@@ -44,23 +44,28 @@ def serve(
         typer.Option(min=1, help="The KV cache. Default: 80% of free GPU memory, or 2 GiB of RAM."),
     ] = None,
     chunk_tokens: Annotated[
-        int, typer.Option(min=1, help="Prompt tokens read a step. Fewer keep running answers steadier.")
-    ] = 512,
-    graphs: Annotated[bool, typer.Option(help="Replay decode steps as CUDA graphs.")] = False,
-    side_local: Annotated[bool, typer.Option(help="Let each SM read only its own side's cache.")] = False,
+        int | None, typer.Option(min=1, help="Prompt tokens read a step. Default: 512, or 4096 multiplexed.")
+    ] = None,
+    graphs: Annotated[
+        bool | None, typer.Option(help="Replay small steps as CUDA graphs. Default: on a GPU.")
+    ] = None,
+    side_local: Annotated[
+        bool | None, typer.Option(help="Let each SM read only its own side's cache. Default: on Hopper.")
+    ] = None,
     multiplex: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="off|auto|SHARE",
-            help="Read prompts on some SMs while decoding on the others. SHARE is decode's, such as 0.5.",
+            help="Read prompts on some SMs while decoding on the others. SHARE is decode's, such as 0.5. "
+            "Default: auto on Hopper, given 32 SMs and 8 GiB free.",
         ),
-    ] = "off",
+    ] = None,
 ) -> None:
     """Serve MODEL over OpenAI's API. SIGTERM finishes the requests in flight."""
     # As a container's first process it would ignore SIGTERM while it loads. Uvicorn calls this once drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     key = _checked(os.environ.get(KEY_VARIABLE) if api_key is None else api_key)
-    share = None if multiplex in ("off", "auto") else _share(multiplex)
+    share = None if multiplex is None or multiplex in ("off", "auto") else _share(multiplex)
     if not (find_spec("torch") and find_spec("transformers")):
         raise FloorplanError("serve needs PyTorch and transformers: install this package's `compute` extra")
 
@@ -75,7 +80,7 @@ def serve(
         logging.getLogger(logger).setLevel(logging.INFO)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    shares = (share,) if share else ADAPTIVE_SHARES if multiplex == "auto" else ()
+    shares = (share,) if share else {"auto": ADAPTIVE_SHARES, "off": (), None: None}[multiplex]
     settings = Settings(
         model=model,
         name=name,

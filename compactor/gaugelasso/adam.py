@@ -150,8 +150,13 @@ class FusedAdam(FlatAdam):
         )
 
 
-def best_adam(device: torch.device) -> type[FlatAdam]:
-    """Triton builds its launcher with a C compiler, which slim images lack."""
+def triton_runs_on(device: torch.device) -> bool:
+    """Triton needs Ampere or later, and builds its launcher with a C compiler, which slim images lack."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    fused = device.type == "cuda" and compiler and importlib.util.find_spec("triton")
-    return FusedAdam if fused else FlatAdam
+    return bool(compiler and importlib.util.find_spec("triton"))
+
+
+def best_adam(device: torch.device) -> type[FlatAdam]:
+    return FusedAdam if triton_runs_on(device) else FlatAdam

@@ -70,6 +70,8 @@ class Attention(nn.Module):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """[batch, tokens, heads * vo]. The queries are the last of the tokens that the keys cover."""
         queries, keys, window = q.shape[2], k.shape[2], self.shape.window or k.shape[2]
+        if self.causal and queries < keys == window and mask is None and _flash_takes(k, v):
+            return self._attend_last(q, k, v)
         if self.causal and (mask is not None or queries != keys or window < keys):
             band = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
             band = band.tril(keys - queries).triu(keys - queries - window + 1)
@@ -85,6 +87,17 @@ class Attention(nn.Module):
         if mixed.shape[-1] != self.shape.vo:
             mixed = mixed[..., : self.shape.vo]
         return mixed.transpose(1, 2).flatten(2)
+
+    def _attend_last(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Unlike SDPA's `is_causal`, the flash kernel's lines up the last query with the last key."""
+        flash = torch.ops.aten._scaled_dot_product_flash_attention
+        mixed: Tensor = flash(_aligned(q), _aligned(k), _aligned(v), is_causal=True, scale=self.scale)[0]
+        return mixed.transpose(1, 2).flatten(2)
+
+
+def _flash_takes(k: Tensor, v: Tensor) -> bool:
+    sizes = k.shape == v.shape and k.shape[-1] in range(8, 257, 8) and k.dtype.itemsize == 2
+    return sizes and k.is_cuda and torch.cuda.get_device_capability(k.device) >= (8, 0)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     tokens: Tensor
     positions: Tensor
     slots: Tensor
-    last_rows: Tensor | slice
+    last_rows: Tensor
     """Of each span, in the caller's order."""
     decodes: list[tuple[int, Decode]]
     """For each group of sequences, its size and its attention."""

@@ -6,15 +6,19 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from floorplan_server.batch import Span
 from floorplan_server.errors import QueueFullError, RequestError, TooLongError
+from floorplan_server.graphs import SHORT_PROMPT
 from floorplan_server.pages import PAGE_TOKENS
 from floorplan_server.runner import Runner
 from floorplan_server.sampling import NOT_FINITE, Sampler, Sampling, sample
+from gaugelasso.training import ATTENTION
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +90,7 @@ class Engine:
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Takes all of them or none."""
-        room, longest = self.pages.total * PAGE_TOKENS, max(each.max_length for each in sequences)
+        room, longest = self._room(), max(each.max_length for each in sequences)
         if longest > room:
             raise TooLongError("prompt", room, str(longest))
         with self._changed:
@@ -97,6 +101,27 @@ class Engine:
                 raise QueueFullError
             self.waiting.extend(sequences)
             self._changed.notify()
+
+    def warm_up(self) -> None:
+        """So that a healthy server has run its model, and no client waits for kernels to load."""
+        with sdpa_kernel(ATTENTION):
+            self._prepare()
+
+    def _prepare(self) -> None:
+        self._rehearse()
+        self.runner.graphs.prepare(prompts=True)
+
+    def _rehearse(self) -> None:
+        """A prompt too long for a graph, the rest of that prompt, and one token."""
+        table: list[int] = []
+        length = min(SHORT_PROMPT + 4 if self.runner.model.embedding.is_cuda else 5, self._room())
+        self.pages.grow(table, length)
+        for start, end in pairwise([0, length - 3, length - 1, length]):
+            sample(self.runner([Span([0] * (end - start), start, table)]), [Sampler(Sampling())])
+        self.pages.release(table)
+
+    def _room(self) -> int:
+        return self.pages.total * PAGE_TOKENS
 
     def step(self) -> None:
         with self._changed:
@@ -159,12 +184,13 @@ class Engine:
     def started(self) -> Iterator[None]:
         """Steps on a thread of its own. Whatever is unfinished at the end fails."""
         thread = threading.Thread(target=self._loop, name="engine")
-        thread.start()
-        try:
-            yield
-        finally:
-            self._close()
-            thread.join()
+        with sdpa_kernel(ATTENTION):
+            thread.start()
+            try:
+                yield
+            finally:
+                self._close()
+                thread.join()
 
     def _loop(self) -> None:
         while True:

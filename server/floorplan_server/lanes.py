@@ -1,7 +1,7 @@
 """Divides the process's SMs between decode and prefill."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from floorplan.driver import green_stream, split_with_remainder
 from floorplan.sides import SURVEY_ADDRESSES, SURVEY_STRIDE, distance, signature
 from floorplan.verify.kernels import Kernels
+from floorplan_core.errors import FloorplanError
 from floorplan_server.errors import StartError
 
 # Lanes are made of aligned groups, since libraries go on launching the clusters that the process allows.
@@ -42,14 +43,23 @@ class Split(NamedTuple):
     prefill: Lane
 
 
+def groups_of(device: torch.device) -> tuple[list[Any], Any]:
+    """The groups and what is left. In a partition, the preload library gives its SMs for the device's."""
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        with suppress(FloorplanError):
+            if (split := split_with_remainder(torch.cuda.current_device(), _GROUP_SMS, clusters=True))[0]:
+                return split
+        # A partition of pairs has no aligned group, and allows no cluster that would need one.
+        return split_with_remainder(torch.cuda.current_device(), _GROUP_SMS, clusters=False)
+
+
 def make_splits(device: torch.device, shares: Sequence[float], *, by_topology: bool = True) -> list[Split]:
     """A split for each of decode's shares, rounded to whole groups. On a CPU, lanes are only threads."""
     if device.type != "cuda":
         return [Split(share, Lane(device), Lane(device)) for share in shares]
     with torch.cuda.device(device):
-        torch.cuda.synchronize()
-        # In a partition, the preload library gives the partition's SMs for the device's.
-        groups, remainder = split_with_remainder(torch.cuda.current_device(), _GROUP_SMS, clusters=True)
+        groups, remainder = groups_of(device)
         if len(groups) < 2:
             raise StartError(f"--multiplex needs two groups of {_GROUP_SMS} SMs, and there are {len(groups)}")
         order = spread(_signatures(device, groups)) if by_topology else range(len(groups))

@@ -29,15 +29,21 @@ def local_page_bytes(spec: Spec, dtype: torch.dtype, sides: Sides) -> int:
     return math.ceil(PAGE_TOKENS * dtype.itemsize * numbers * 2 * max(sides.counts) / sum(sides.counts))
 
 
-def _layers(spec: Spec, dtype: torch.dtype) -> list[CacheLayer]:
+def obstacle(spec: Spec, dtype: torch.dtype) -> str | None:
     if dtype.itemsize != 2:
-        raise StartError("--side-local needs --dtype bfloat16 or float16")
+        return "--side-local needs --dtype bfloat16 or float16"
     for index, layer in enumerate(spec.layers):
         if layer.heads and not 0 < min(layer.qk, layer.vo) <= max(layer.qk, layer.vo) <= _WIDEST_HEAD:
-            raise StartError(
+            return (
                 f"--side-local needs heads of 1 to {_WIDEST_HEAD} dimensions, "
                 f"and layer {index} has {layer.qk} for keys and {layer.vo} for values"
             )
+    return None
+
+
+def _layers(spec: Spec, dtype: torch.dtype) -> list[CacheLayer]:
+    if reason := obstacle(spec, dtype):
+        raise StartError(reason)
     # A layer with no attention keeps its number by a stand-in that is never used.
     return [
         CacheLayer(heads=each.heads, qk=each.qk, vo=each.vo)

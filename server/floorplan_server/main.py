@@ -8,18 +8,21 @@ from dataclasses import dataclass
 import torch
 import uvicorn
 
-from floorplan_server.assembly import Features, build_engine, cache_kind
+from floorplan_server.assembly import Features, build_engine, cache_kind, suited
 from floorplan_server.embeddings import Embedder
-from floorplan_server.engine import Engine, Limits, Sequence
+from floorplan_server.engine import Engine, Limits
 from floorplan_server.errors import StartError
 from floorplan_server.loading import choose_device, choose_dtype, default_pages, load
+from floorplan_server.local_cache import LocalCache
 from floorplan_server.metrics import EngineCollector
+from floorplan_server.multiplex import MultiplexedEngine
 from floorplan_server.pages import PAGE_TOKENS, pages_for
 from floorplan_server.served import Served
 from floorplan_server.web import make_app
 
 log = logging.getLogger(__name__)
 
+CHUNK_TOKENS, MULTIPLEXED_CHUNK_TOKENS = 512, 4096
 KEEP_ALIVE_SECONDS = 75
 """Longer than the 60 s after which most proxies drop an idle connection, so that they close it first."""
 
@@ -39,7 +42,7 @@ class Settings:
     max_batch: int
     max_queue: int
     cache_tokens: int | None
-    chunk_tokens: int
+    chunk_tokens: int | None
     features: Features
 
 
@@ -72,10 +75,20 @@ class Server(uvicorn.Server):
         details = f"{weights.device}, {str(weights.dtype).removeprefix('torch.')}, context {served.context}"
         if isinstance(self.backend, Engine):
             details += f", cache {self.backend.pages.total * PAGE_TOKENS} tokens"
+            details += "".join(f", {feature}" for feature in _features_of(self.backend))
         log.info("Serving %s at %s (%s)", served.name, self.url, details)
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self.backend.failure is not None
+
+
+def _features_of(engine: Engine) -> list[str]:
+    present = {
+        "graphs": len(engine.runner.graphs) > 0,
+        "side-local": isinstance(engine.pages, LocalCache),
+        "multiplexed": isinstance(engine, MultiplexedEngine),
+    }
+    return [name for name in present if present[name]]
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -103,30 +116,25 @@ def _prepare(settings: Settings, device: torch.device) -> tuple[Served, Engine |
         served = Served(name=name, loaded=loaded, context=context)
         return served, Embedder(served, max_batch=settings.max_batch, max_queue=settings.max_queue)
 
-    kind = cache_kind(loaded.model, settings.features)
+    features = suited(settings.features, loaded.model)
+    kind = cache_kind(loaded.model, features)
     pages = pages_for(settings.cache_tokens or 0)
     pages = pages or default_pages(device, kind.page_bytes, context, settings.max_batch)
     room = pages * PAGE_TOKENS
     if room < (settings.max_context or 0):
         raise StartError(f"--max-context is {context}, but the cache holds {room} tokens; see --cache-tokens")
-    limits = Limits(
-        max_batch=settings.max_batch, max_queue=settings.max_queue, chunk_tokens=settings.chunk_tokens
+    chunk_tokens = settings.chunk_tokens or (
+        MULTIPLEXED_CHUNK_TOKENS if features.decode_shares else CHUNK_TOKENS
     )
+    limits = Limits(max_batch=settings.max_batch, max_queue=settings.max_queue, chunk_tokens=chunk_tokens)
     try:
         cache = kind.make(min(pages, settings.max_batch * pages_for(context)))
     except RuntimeError as error:
         raise StartError(
             f"a cache of {room} tokens does not fit on {device}; lower --cache-tokens"
         ) from error
-    engine = build_engine(loaded.model, cache, limits, settings.features)
+    engine = build_engine(loaded.model, cache, limits, features)
     served = Served(name=name, loaded=loaded, context=min(context, room))
     served.metrics.registry.register(EngineCollector(engine))
-    _warm_up(engine)
+    engine.warm_up()
     return served, engine
-
-
-def _warm_up(engine: Engine) -> None:
-    """So that a healthy server has run its model, and no client waits for libraries to load."""
-    engine.submit([Sequence([0, 0], 2, lambda event: None)])
-    while engine.waiting or engine.running:
-        engine.step()

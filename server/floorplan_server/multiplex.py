@@ -26,8 +26,20 @@ class MultiplexedEngine(Engine):
     def __init__(self, runner: Runner, limits: Limits, splits: list[Split]) -> None:
         super().__init__(runner, limits)
         self._splits, self._whole = splits, Lane(runner.model.embedding.device)
+        self._graphs = runner.graphs
         self._reader = ThreadPoolExecutor(1, "prefill")
         self._prefill: _Prefill | None = None
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        for split in self._splits:
+            with split.decode.entered():
+                self._graphs.prepare(prompts=False)
+            self._reader.submit(self._rehearse_on, split.prefill).result()
+
+    def _rehearse_on(self, lane: Lane) -> None:
+        with lane.entered():
+            self._rehearse()
 
     def step(self) -> None:
         if prefill := self._prefill:
@@ -43,7 +55,8 @@ class MultiplexedEngine(Engine):
             work, admissible = self._schedule(), self.limits.max_batch - len(self.running)
             queued = min(len(self.waiting), admissible)
         decodes, prompts = ([each for each in work if (len(each[1].tokens) > 1) == kind] for kind in (0, 1))
-        if decodes and prompts:
+        # A prompt that fits a graph is cheaper beside the answers, since the weights are then read once.
+        if decodes and prompts and not self._graphs.suit([span for _, span in prompts]):
             # Each lane gets SMs in proportion to the sequences that wait for it.
             wanted = len(decodes) / (len(work) + queued)
             split = min(self._splits, key=lambda each: abs(each.decode_share - wanted))

@@ -1,6 +1,7 @@
 """One pass of the model over a step's tokens, which belong to many sequences."""
 
-from typing import cast
+import importlib
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,14 +11,17 @@ from floorplan_server.batch import Batch, Span, batch_of
 from floorplan_server.cache import Cache
 from floorplan_server.graphs import DecodeGraphs
 from gaugelasso import Transformer
+from gaugelasso.adam import triton_runs_on
 from gaugelasso.model import Block
 
 
 class Runner:
     def __init__(self, model: Transformer, cache: Cache, graph_rows: int = 0) -> None:
-        """Steps that only decode, for up to `graph_rows` sequences, are replayed as CUDA graphs."""
+        """Small steps, of up to `graph_rows` sequences, are replayed as CUDA graphs."""
         self.model, self.cache = model, cache
         self.graphs = DecodeGraphs(self._forward, cache, model, graph_rows)
+        fused = triton_runs_on(model.embedding.device)
+        self.kernels: Any = importlib.import_module("floorplan_server.kernels") if fused else None
 
     @torch.inference_mode()
     def __call__(self, spans: list[Span]) -> Tensor:
@@ -31,12 +35,20 @@ class Runner:
         x = F.embedding(batch.tokens, model.embedding)
         for block in cast(list[Block], model.blocks):
             mixed = self._attend(block, block.attention_norm(x), batch) if block.shape.heads else None
-            x = block.attention.out.add_to(x, mixed)
-            x = block.ffn.down.add_to(x, block.ffn.units(block.ffn_norm(x)) if block.shape.ffn else None)
+            _add(x, block.attention.out, mixed)
+            _add(x, block.ffn.down, self._units(block, block.ffn_norm(x)) if block.shape.ffn else None)
         return model.logits(model.norm(x[batch.last_rows])).float()
 
+    def _units(self, block: Block, x: Tensor) -> Tensor:
+        if self.kernels and block.ffn.gated and self.model.spec.activation == "silu":
+            return cast(Tensor, self.kernels.units(block.ffn, x))
+        return block.ffn.units(x)
+
     def _attend(self, block: Block, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = (part[0].transpose(0, 1) for part in block.attention.project(x[None], batch.positions))
+        if self.kernels and block.shape.frequencies:
+            q, k, v = self.kernels.project(block.attention, x, batch.positions)
+        else:
+            q, k, v = (part[0].transpose(0, 1) for part in block.attention.project(x[None], batch.positions))
         self.cache.write(block.index, batch.slots, k, v)
         queries = iter(q.split_with_sizes([rows for rows, _ in (*batch.decodes, *batch.chunks)]))
         mixed = [
@@ -47,4 +59,12 @@ class Runner:
             parts = next(queries), *self.cache.read(block.index, slots)
             q, k, v = (part.transpose(0, 1)[None] for part in parts)
             mixed.append(block.attention.attend(q, k, v, None)[0])
-        return torch.cat(mixed)
+        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+
+
+def _add(stream: Tensor, writer: torch.nn.Linear, features: Tensor | None) -> None:
+    """In place, inside the matrix product. A block that has been removed still adds its bias."""
+    if features is not None:
+        stream.addmm_(features, writer.weight.T)
+    if writer.bias is not None:
+        stream += writer.bias

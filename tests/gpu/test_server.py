@@ -8,6 +8,7 @@ from floorplan_server.lanes import make_splits
 from floorplan_server.sampling import Sampling
 from gaugelasso import from_transformers
 from tests.gaugelasso import tiny
+from tests.server.kernel_checks import *  # noqa: F403
 from tests.server.support import DECODERS, engine_of, generate, greedy, random_prompts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -44,9 +45,11 @@ def test_the_lanes_of_a_split_share_out_all_the_sms():
 @torch.no_grad()
 def test_in_bfloat16_it_samples_tokens_that_transformers_ranks_near_the_top(features):
     reference = tiny.pretrained("qwen2").to(DEVICE)
-    engine = engine_of(from_transformers(reference).to(DEVICE, torch.bfloat16), features)
+    engine = engine_of(from_transformers(reference).to(DEVICE, torch.bfloat16), features, chunk_tokens=280)
+    engine.warm_up()
     sampling = Sampling(temperature=1, top_k=2, top_p=0.9, seed=0)
-    for prompt, output in zip(PROMPTS, generate(engine, PROMPTS, 20, sampling=sampling), strict=True):
+    prompts = [*PROMPTS, *random_prompts(400)]
+    for prompt, output in zip(prompts, generate(engine, prompts, 20, sampling=sampling), strict=True):
         tokens = torch.tensor(prompt + output, device=DEVICE)
         logits = reference(tokens[None]).logits[0, len(prompt) - 1 : -1]
         chosen = logits.gather(1, tokens[len(prompt) :, None])[:, 0]

@@ -15,10 +15,11 @@ def test_both_engines_do_the_same_work(llama_folder, capsys):
             "--long=40",
             "--graphs",
             "--multiplex",
+            "--cut=0.8",
         ]
     )
     rows = [line for line in capsys.readouterr().out.splitlines() if "| floorplan" in line]
-    assert [row.endswith("| 4 of 4 |") for row in rows] == [True] * 4
+    assert [row.endswith("| 4 of 4 |") for row in rows] == [True, True, False] * 2
 
 
 def test_both_lanes_work_in_every_arrangement(llama_folder, capsys):
@@ -26,4 +27,4 @@ def test_both_lanes_work_in_every_arrangement(llama_folder, capsys):
     multiplex.main([f"--model={llama_folder}", "--device=cpu", *sizes])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-4:]]
     assert len({(row[0], row[1]) for row in rows}) == 4
-    assert all(float(cell.split()[0]) > 0 for row in rows for cell in row[2:])
+    assert all(float(cell.split()[0]) > 0 for row in rows for cell in row[2:5])

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from floorplan.sides import classify, signature
-from floorplan_server.assembly import ADAPTIVE_SHARES, Features, cache_kind
+from floorplan_server.assembly import ADAPTIVE_SHARES, Features, cache_kind, suited
 from floorplan_server.errors import StartError
+from floorplan_server.graphs import SHORT_PROMPT
 from floorplan_server.lanes import spread
 from gaugelasso import Layer, Transformer, from_transformers
 from tests.gaugelasso import tiny
@@ -87,6 +88,32 @@ def test_the_side_local_cache_gives_the_logits_of_the_plain_one_for_compacted_sh
     engine.runner = both
     generate(engine, random_prompts(5, 40, 1), 14)
     assert len(local.graphs) > 0
+
+
+def test_a_short_prompt_joins_the_answers_in_a_graph_and_a_long_one_gets_a_lane():
+    model = from_transformers(tiny.pretrained("qwen3")).half()
+    engine = engine_of(model, MULTIPLEXED._replace(side_local=True), chunk_tokens=1000)
+    submit(engine, [1], 9)
+    engine.step()
+    _, first = submit(engine, *random_prompts(SHORT_PROMPT), 1)
+    engine.step()
+    assert (engine._prefill, len(first), len(engine.runner.graphs)) == (None, 1, 2)
+    submit(engine, *random_prompts(SHORT_PROMPT + 1), 1)
+    engine.step()
+    assert engine._prefill
+    drain(engine)
+
+
+def test_on_a_cpu_only_the_features_asked_for_are_on(model):
+    assert suited(Features(None, None, None), model) == Features()
+    assert suited(Features(True, None, (0.5,)), model) == Features(True, False, (0.5,))
+
+
+def test_warming_up_keeps_no_page_and_changes_no_answer(model):
+    engine, prompts = engine_of(model, MULTIPLEXED, pages=1), random_prompts(6)
+    engine.warm_up()
+    assert engine.pages.used == 0
+    assert generate(engine, prompts, 5) == [greedy_uncached(model, prompts[0], 5)]
 
 
 def test_a_layer_that_the_side_local_cache_cannot_hold_is_named():

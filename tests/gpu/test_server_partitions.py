@@ -1,0 +1,66 @@
+"""`floorplan serve` with its defaults, in a partition."""
+
+import json
+import socket
+import subprocess
+import urllib.request
+
+import pytest
+import torch
+
+from testbed.shell import wait_for
+from tests.gpu.support import FLOORPLAN, share_of
+from tests.server.support import byte_llama, byte_tokenizer, greedy, random_prompts
+
+pytestmark = pytest.mark.gpu
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.parametrize(("cluster_size", "dtype"), [(8, "bfloat16"), (2, "float16"), (8, "float32")])
+@torch.no_grad()
+def test_it_answers_as_transformers_does_and_stops_cleanly(gpu, confine, tmp_path, cluster_size, dtype):
+    reference, tokenizer = byte_llama(), byte_tokenizer()
+    reference.lm_head.weight[[i for i in range(257) if not tokenizer.decode(i).isalnum()]] = 0
+    reference.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [*FLOORPLAN, "serve", tmp_path, "--name=tiny", f"--port={port}", f"--dtype={dtype}"]
+    environment = confine(share_of(gpu, 40, cluster_size, memory="10Gi"))
+    prompts = random_prompts(3, 40, 1500, 9, 1900)
+    with subprocess.Popen(
+        [*command, "--chunk-tokens=600"], env=environment, stderr=subprocess.PIPE
+    ) as server:
+        try:
+            wait_for(lambda: server.poll() is not None or listens(port), "the server", timeout=180)
+            assert server.poll() is None, server.stderr.read().decode()
+            body = {
+                "model": "tiny",
+                "prompt": prompts,
+                "max_tokens": 24,
+                "temperature": 0,
+                "ignore_eos": True,
+            }
+            request = urllib.request.Request(
+                f"http://127.0.0.1:{port}/v1/completions",
+                json.dumps(body).encode(),
+                {"Content-Type": "application/json"},
+            )
+            with urllib.request.urlopen(request) as response:
+                choices = json.load(response)["choices"]
+        finally:
+            server.terminate()
+        log = server.stderr.read().decode()
+    assert server.returncode == 0, log
+    assert ("graphs, multiplexed" if dtype == "float32" else "graphs, side-local, multiplexed") in log
+    for prompt, choice in zip(prompts, choices, strict=True):
+        answer = tokenizer.encode(choice["text"], add_special_tokens=False)
+        if dtype == "float32":
+            assert answer == greedy(reference, prompt, 24)
+        logits = reference(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        assert len(answer) == 24
+        assert (logits.amax(1) - logits[range(24), answer]).max() < 0.5
