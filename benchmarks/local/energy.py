@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 
 import pynvml
-import torch
 
 from benchmarks.local.cases import work_of
-from benchmarks.local.timing import Replay, Row, copies_for, synchronize, view
+from benchmarks.local.timing import Replay, Row, copies_for, device, synchronize, view
+from benchmarks.serving.energy import card_of
 
 _WINDOW_S, _ROUNDS, _BATCH_S = 2.0, 3, 0.01
 # The start of a window is left out, while the card's power settles.
@@ -34,9 +34,7 @@ def window(replay: Replay, millijoules: Callable[[], int], seconds: float) -> tu
 
 
 def energy(name: str) -> Iterator[Row]:
-    pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
-    counter = functools.partial(pynvml.nvmlDeviceGetTotalEnergyConsumption, card)
+    counter = functools.partial(pynvml.nvmlDeviceGetTotalEnergyConsumption, card_of(device()))
     work, modes = work_of(name), ["local", "blind", "far"]
     replays = {mode: Replay(work.ours(view(mode)), copies_for(work.bytes)) for mode in modes}
     for turn in range(_ROUNDS):

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gaugelasso import ranks
 from gaugelasso.model import Transformer
+from gaugelasso.sensitivity import Sensitivity
+from gaugelasso.training import mixed_precision
 
 TOKEN_WEIGHT = 0.1
 """The weight of an encoder's per-token error beside that of the pooled embedding."""
@@ -51,6 +54,30 @@ def distillation_loss(teacher: Transformer) -> Callable[[Transformer, Tensor], T
         return torch.add(1 - cosine, error / energy, alpha=TOKEN_WEIGHT)
 
     return loss
+
+
+def distillation_sensitivity(batches: Callable[[int], Tensor]) -> Sensitivity:
+    """The loss has no gradient where student and teacher agree, so the outputs are moved at random."""
+
+    def draw(model: Transformer, seed: int) -> Tensor:
+        batch = batches(seed)
+        generator = torch.Generator(batch.device).manual_seed(seed * ranks.count() + ranks.rank())
+        with mixed_precision(batch.device):
+            got = outputs(model, batch).float()
+
+        def along_noise(values: Tensor) -> Tensor:
+            return (values * torch.randn(values.shape, generator=generator, device=values.device)).sum()
+
+        if model.spec.outputs:
+            logits = got.flatten(0, 1)
+            labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)
+            return F.cross_entropy(logits, labels[:, 0])
+        firsts, tokens = (batch[:, 1] == 0)[..., None], got * (batch[:, 1] >= 0)[..., None]
+        pooled = got if model.spec.pooling == "cls" else _same_text(batch[:, 1]).float() @ got
+        cosine = along_noise(F.normalize(pooled, dim=-1) * firsts) / (2 * firsts.sum()).sqrt()
+        return cosine + along_noise(tokens) * (TOKEN_WEIGHT / tokens.detach().square().sum()).sqrt()
+
+    return draw
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from torch import Tensor
 from gaugelasso import data, ranks
 from gaugelasso.axes import declare
 from gaugelasso.checkpoint import load_checkpoint, save_checkpoint
-from gaugelasso.distillation import distillation_loss, quality
+from gaugelasso.distillation import distillation_loss, distillation_sensitivity, quality
 from gaugelasso.errors import BudgetError, InputError, QualityError
 from gaugelasso.export import TOLERANCE, Format, difference, export, run
 from gaugelasso.families import from_transformers
@@ -100,8 +100,11 @@ def _compact(
     if folder.report.exists() and (earlier := read_json(folder.report))["status"] == "ok":
         return dict(earlier) if ranks.rank() == 0 else {}
 
-    lasso = GaugeLasso(copy.deepcopy(teacher), *_plan(job, source))
     training, held_out = (rows.to(device) for rows in _rows(job, source, teacher, documents))
+    batches = data.Batches(training, job.batch_size or 1, job.seed)
+    lasso = GaugeLasso(
+        copy.deepcopy(teacher), *_plan(job, source), sensitivity=distillation_sensitivity(batches)
+    )
     tokens = held_out[:1] if teacher.spec.causal else held_out[:1, 0]
     tokens = tokens.long()
     if not teacher.spec.causal:  # RoBERTa gives padding tokens no position.
@@ -115,7 +118,6 @@ def _compact(
     if folder.checkpoint.exists():
         load_checkpoint(lasso, folder.checkpoint)
     resumed_at, saved = lasso.state.step, time.monotonic()
-    batches = data.Batches(training, job.batch_size or 1, job.seed)
     for progress in train(lasso, distillation_loss(teacher), batches):
         due = lasso.state.phase != progress.phase or time.monotonic() - saved >= job.checkpoint_seconds
         if due and ranks.rank() == 0:

@@ -19,6 +19,7 @@ from gaugelasso.errors import BudgetError, DivergedError, NoiseFloorError
 from gaugelasso.model import Transformer
 from gaugelasso.penalty import Penalty
 from gaugelasso.rounding import allowed_sizes, fit_budget, round_up, strongest
+from gaugelasso.sensitivity import Sensitivity, removal_costs
 from gaugelasso.settings import Schedule, Target, require
 from gaugelasso.spec import AxisId
 
@@ -30,6 +31,7 @@ WARMUP_STEPS = 200
 WORTH_CUTTING = (
     0.04  # A cut rebuilds the optimizer and the CUDA graph, so it waits for this share of the FMA.
 )
+FEWEST_DRAWS, MOST_DRAWS = 8, 64  # Of the sensitivity, for one ranking. Each costs less than a step.
 FIRST_PULL = 0.005  # The penalty's gradient when pressure begins, as a share of the task's.
 FORECAST_SHARE = (
     0.5  # Of the remaining steps. Survivors level off, so a full extrapolation promises too much.
@@ -67,13 +69,22 @@ class GaugeLasso:
 
     Parameters are replaced whenever channels are removed, so keep no references to them. Those with
     `requires_grad` off are cut with the rest but neither trained nor penalised. Under `torch.distributed`,
-    gradients are averaged here: do not wrap the model in DistributedDataParallel.
+    gradients are averaged here: do not wrap the model in DistributedDataParallel. A focused schedule
+    ranks channels by `sensitivity`, or without it by Adam's moments, which is rougher.
     """
 
-    def __init__(self, model: Transformer, target: Target, schedule: Schedule) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        target: Target,
+        schedule: Schedule,
+        *,
+        sensitivity: Sensitivity | None = None,
+    ) -> None:
         require(model.embedding.dtype == torch.float32, "keep the weights in float32, and use autocast")
         require(model.spec.final_gain or not model.spec.tied, "tied embeddings need `final_gain`")
         self.model, self.target, self.schedule = model, target, schedule
+        self._sensitivity = sensitivity
         self.controller: Controller | None = None
         self.revision = 0
         """Changes whenever a captured CUDA graph of `update` has become stale."""
@@ -246,7 +257,7 @@ class GaugeLasso:
         scores = self.scores()
         kinds = {axis.kind for axis in scores}
         pooled = {kind: np.concatenate([s for a, s in scores.items() if a.kind == kind]) for kind in kinds}
-        inspections = max(1, schedule.pressure_steps / schedule.interval)
+        inspections = max(1, schedule.pressure_steps / schedule.interval / (self._stages or 1))
         self.controller = Controller(
             rho=FIRST_PULL * self._matching_rho(),
             gain=min(0.7, max(0.15, 15 / inspections)),
@@ -255,16 +266,38 @@ class GaugeLasso:
             last=scores,
         )
         self._rho.fill_(self.controller.rho)
-        if schedule.focus and target.fma:
-            saliences, budget = self._saliences(), target.fma * state.start_fma
-            counts = fit_budget(self.model.spec, target.context, saliences, self._sizes, budget)
-            for axis, spared in strongest(saliences, counts).items():
-                self.controller.pressed[axis] = np.ones(len(scores[axis]))
-                self.controller.pressed[axis][spared] = 0
-            self.refocus()
         state.phase = "pressure"
         if not schedule.pressure_steps:
             self._end_pressure(self.controller, scores, None)
+        elif schedule.focus and target.fma:
+            self._focus(self.controller, 1 / (self._stages or 1))
+
+    @property
+    def _stages(self) -> int:
+        """None for a loss target, which sets its own pace."""
+        return self.schedule.stages if self.schedule.focus and self.target.loss is None else 0
+
+    def _focus(self, controller: Controller, progress: float) -> None:
+        """Marks what must be gone at this share of the way. Most goes early, while there is much to spare."""
+        assert self.target.fma
+        saliences, share = self._saliences(), self.target.fma ** (1 - (1 - progress) ** 2)
+        budget = share * self.state.start_fma
+        counts = fit_budget(self.model.spec, self.target.context, saliences, self._sizes, budget)
+        controller.pressed = {axis: np.ones(len(values)) for axis, values in saliences.items()}
+        for axis, spared in strongest(saliences, counts).items():
+            controller.pressed[axis][spared] = 0
+        self.refocus()
+
+    def _end_stage(self, controller: Controller, scores: Scores, done: int) -> None:
+        kept = {axis: np.flatnonzero(controller.pressed[axis] == 0).tolist() for axis in scores}
+        counts, alive = {axis: len(channels) for axis, channels in kept.items()}, controller.alive(scores)
+        self.state.forced_fma += max(0, self._fma_with(alive) - self._fma_with(counts))
+        self.cut(kept)
+        controller.slopes = {}
+        if done < self._stages:
+            self._focus(controller, (done + 1) / self._stages)
+        else:
+            self._begin_recovery(controller)
 
     def refocus(self) -> None:
         """Tells a new penalty which channels the controller has under pressure."""
@@ -272,6 +305,10 @@ class GaugeLasso:
             self.penalty.focus(self.controller.pressed)
 
     def _saliences(self) -> Scores:
+        if self._sensitivity:
+            draws = min(MOST_DRAWS, max(FEWEST_DRAWS, self.schedule.steps // self.schedule.stages // 8))
+            seeds = range(self.state.step, self.state.step + draws)
+            return removal_costs(self.model, self.penalty, self._sensitivity, seeds)
         return self.penalty.by_axis(ranks.broadcast(self.penalty.saliences()))
 
     def _matching_rho(self) -> float:
@@ -299,7 +336,12 @@ class GaugeLasso:
         controller.observe(scores, steps)
         left = schedule.learn_steps + schedule.pressure_steps - state.step
         budget = (target.fma or 0) * state.start_fma
-        if not left or self._fma_with(controller.alive(scores)) <= budget:
+        if self._stages:
+            if (done := schedule.stages_done(state.step)) > schedule.stages_done(state.step - steps):
+                self._end_stage(controller, scores, done)
+                controller.last = self.scores() if left else {}
+                return
+        elif not left or self._fma_with(controller.alive(scores)) <= budget:
             self._end_pressure(controller, scores, probe)
             return
         if target.loss is not None:
@@ -310,7 +352,8 @@ class GaugeLasso:
             # Beyond this, useful weights cannot resist either, and a short run would only wreck the model.
             controller.rho = min(controller.rho, self._matching_rho())
         self._rho.fill_(controller.rho)
-        self._cut_dead(controller, scores, probe, worth=WORTH_CUTTING)
+        if not self._stages:
+            self._cut_dead(controller, scores, probe, worth=WORTH_CUTTING)
         if schedule.penalty == "symmetric":
             self.penalty.rebalance()
         if not (self.model.frozen() or self.model.spec.tied):
@@ -342,6 +385,10 @@ class GaugeLasso:
             self.cut(strongest(scores, counts))
         else:
             self._cut_dead(controller, scores, probe, worth=0)
+        self._begin_recovery(controller)
+
+    def _begin_recovery(self, controller: Controller) -> None:
+        state = self.state
         # Rounding has kept some dead channels. They cost their FMA anyway, so recovery may as well use them.
         dead = {
             number: np.flatnonzero(values < controller.dead_below[axis.kind])

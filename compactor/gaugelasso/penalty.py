@@ -4,6 +4,9 @@ r_j is the FMA that channel j costs, and a_jf the RMS of its factor f, called a 
 as [channel, 3], so every operation here is a few small kernels, however deep the model.
 """
 
+from collections.abc import Mapping
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -51,6 +54,8 @@ class Penalty:
         self._floor = put(np.where(count > 0, TINY, 1.0))
         self._root = put(1 / np.maximum((count > 0).sum(1), 1))
         self._signs, self._writers = put(signs), put(writers)
+        self._last = put(((count > 0) * np.arange(FACTORS)).max(1, keepdims=True), torch.int64)
+        self.cost = put(cost[:, 0])
         self.share = put(np.ones((channels, 1)))
         """Of rho, for each channel."""
 
@@ -97,6 +102,30 @@ class Penalty:
         gradient = self._adam.second.sqrt()
         scaled = self._adam.weights * gradient / gradient.mean().clamp(min=1e-30)
         return self._rms(scaled).prod(1).pow(self._root)
+
+    def outputs(self) -> dict[str, Tensor]:
+        """The tensors that hold the last trained factor of some axis."""
+        return {name: self._adam.parameters[name] for name, _ in self._output_lines}
+
+    @cached_property
+    def _output_lines(self) -> list[tuple[str, int]]:
+        found: dict[tuple[str, int], None] = {}
+        for axis in self.axes:
+            trained = [p for p in axis.parts if p.factor is not None and p.tensor in self._adam.parameters]
+            last = max((part.factor or 0 for part in trained), default=0)
+            found |= dict.fromkeys((part.tensor, part.dim) for part in trained if part.factor == last)
+        return list(found)
+
+    def slopes(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        """From the gradients of `outputs` to the derivative along a multiplier on each channel."""
+        by_line = self.cost.new_zeros(self._adam.lines)
+        for name, dim in self._output_lines:
+            product = self._adam.parameters[name].detach() * gradients[name]
+            start = self._adam.first_line(name, dim)
+            by_line[start : start + product.shape[dim]] = (
+                product.sum(1 - dim) if product.ndim == 2 else product
+            )
+        return self._by_slice(by_line).gather(1, self._last)[:, 0]
 
     def by_axis(self, strengths: Tensor) -> Scores:
         values = np.split(strengths.cpu().double().numpy(), self._starts[1:])

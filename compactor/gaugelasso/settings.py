@@ -64,7 +64,7 @@ class Schedule:
     weight_decay: float = 0.0
     """Only while there is no pressure."""
     focus: bool = False
-    """With a budget, presses only the channels that it has no room for, as ranked when pressure begins.
+    """With a budget, presses only the channels that it has no room for, ranking them anew at each stage.
 
     For pretrained weights, which are slow to grow back once they have all been shrunk."""
     update: Literal["implicit", "coupled"] = "implicit"
@@ -85,6 +85,14 @@ class Schedule:
     @property
     def steps(self) -> int:
         return self.learn_steps + self.pressure_steps + self.recover_steps
+
+    @property
+    def stages(self) -> int:
+        """Of focused pressure. Channels take about 250 steps to die."""
+        return min(8, max(1, self.pressure_steps // 250))
+
+    def stages_done(self, step: int) -> int:
+        return (step - self.learn_steps) * self.stages // max(1, self.pressure_steps)
 
     @property
     def interval(self) -> int:

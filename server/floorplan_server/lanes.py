@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ def groups_of(device: torch.device) -> tuple[list[Any], Any]:
         return split_with_remainder(torch.cuda.current_device(), _GROUP_SMS, clusters=False)
 
 
-def make_splits(device: torch.device, shares: Sequence[float], *, by_topology: bool = True) -> list[Split]:
+def make_splits(device: torch.device, shares: Sequence[float]) -> list[Split]:
     """A split for each of decode's shares, rounded to whole groups. On a CPU, lanes are only threads."""
     if device.type != "cuda":
         return [Split(share, Lane(device), Lane(device)) for share in shares]
@@ -62,15 +63,15 @@ def make_splits(device: torch.device, shares: Sequence[float], *, by_topology: b
         groups, remainder = groups_of(device)
         if len(groups) < 2:
             raise StartError(f"--multiplex needs two groups of {_GROUP_SMS} SMs, and there are {len(groups)}")
-        order = spread(_signatures(device, groups)) if by_topology else range(len(groups))
+        order = spread(signatures_of(device, groups))
         ordered = [groups[index] for index in order] + [remainder] * bool(remainder.sm.smCount)
         sizes = [each.sm.smCount for each in ordered]
         counts = {min(len(groups) - 1, max(1, round(share * sum(sizes) / sizes[0]))) for share in shares}
         return [
             Split(
                 sum(sizes[:count]) / sum(sizes),
-                _lane(device, ordered[:count]),
-                _lane(device, ordered[count:]),
+                lane_of(device, ordered[:count]),
+                lane_of(device, ordered[count:]),
             )
             for count in sorted(counts)
         ]
@@ -79,20 +80,14 @@ def make_splits(device: torch.device, shares: Sequence[float], *, by_topology: b
 def spread(signatures: Sequence[Sequence[float]]) -> list[int]:
     """An order of the groups in which any first few are balanced over the sides, and then over the GPCs.
 
-    Signatures differ most between sides and least within a GPC, so each next group is the least like those
-    before it.
+    The driver deals its groups round the GPCs, which signatures cannot tell apart, so a side keeps its order.
     """
-    left, order = list(range(len(signatures))), []
-    unlike = [0.0] * len(signatures)
-    while left:
-        order.append(chosen := max(left, key=unlike.__getitem__))
-        left.remove(chosen)
-        for index in left:
-            unlike[index] += distance(signatures[index], signatures[chosen])
-    return order
+    apart = [distance(signatures[0], each) for each in signatures]
+    sides = [[index for index, each in enumerate(apart) if (2 * each > max(apart)) == far] for far in (0, 1)]
+    return [index for pair in zip_longest(*sides) for index in pair if index is not None]
 
 
-def _signatures(device: torch.device, groups: list[Any]) -> list[list[float]]:
+def signatures_of(device: torch.device, groups: list[Any]) -> list[list[float]]:
     """One SM of each group times the same addresses."""
     kernels, rows = (
         Kernels(),
@@ -102,12 +97,12 @@ def _signatures(device: torch.device, groups: list[Any]) -> list[list[float]]:
     torch.cuda.synchronize()
     for group, row in zip(groups, rows, strict=True):
         survey = target, SURVEY_STRIDE, SURVEY_ADDRESSES, _SURVEY_REPEATS, 0, -1
-        with _lane(device, [group]).entered():
+        with lane_of(device, [group]).entered():
             kernels.launch("time_accesses", 1, row[2:], row[:2], *survey)
     return [signature(row) for row in rows[:, 3:].tolist()]
 
 
-def _lane(device: torch.device, groups: list[Any]) -> Lane:
+def lane_of(device: torch.device, groups: list[Any]) -> Lane:
     """Its green context lasts as long as the process."""
     stream = green_stream(torch.cuda.current_device(), groups)
     return Lane(device, torch.cuda.ExternalStream(stream, device))  # type: ignore[no-untyped-call]

@@ -50,15 +50,17 @@ class Runner:
         else:
             q, k, v = (part[0].transpose(0, 1) for part in block.attention.project(x[None], batch.positions))
         self.cache.write(block.index, batch.slots, k, v)
-        queries = iter(q.split_with_sizes([rows for rows, _ in (*batch.decodes, *batch.chunks)]))
-        mixed = [
-            attend(block.index, next(queries), self.model.spec.softmax_scale, block.shape.window).flatten(1)
-            for _, attend in batch.decodes
-        ]
-        for _, slots in batch.chunks:
-            parts = next(queries), *self.cache.read(block.index, slots)
-            q, k, v = (part.transpose(0, 1)[None] for part in parts)
-            mixed.append(block.attention.attend(q, k, v, None)[0])
+        mixed, own = [], slice(0, 0)
+        for rows, attend in batch.decodes:
+            own = slice(own.stop, own.stop + rows)
+            mixed.append(
+                attend(block.index, q[own], self.model.spec.softmax_scale, block.shape.window).flatten(1)
+            )
+        for rows, slots in batch.chunks:
+            own = slice(own.stop, own.stop + rows)
+            seen = (k[own], v[own]) if rows == len(slots) else self.cache.read(block.index, slots)
+            queries, keys, values = (part.transpose(0, 1)[None] for part in (q[own], *seen))
+            mixed.append(block.attention.attend(queries, keys, values, None)[0])
         return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
 

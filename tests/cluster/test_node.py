@@ -41,12 +41,12 @@ def start_on_node1(cluster, sms):
 
 
 def bare_pod(name, limits=None, grace_s=1):
-    """On node1. As PID 1, its shell ignores SIGTERM."""
+    """On node1. As PID 1, its shell ignores SIGTERM. Like a tenant, it handles the signal to hold work back."""
     container = {
         "name": "main",
         "image": BUSYBOX_IMAGE,
         "imagePullPolicy": "Never",
-        "command": ["sh", "-c", "sleep 600; true", f"marker-{name}"],
+        "command": ["sh", "-c", "trap : 61; sleep 600; true", f"marker-{name}"],
         "resources": {"limits": limits or {}},
     }
     spec = {

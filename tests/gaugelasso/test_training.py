@@ -15,10 +15,12 @@ from gaugelasso import (
     verdicts,
 )
 from gaugelasso.errors import BudgetError, DivergedError, InputError, NoiseFloorError
+from gaugelasso.sensitivity import removal_costs
 from gaugelasso.spec import KINDS, AxisId
 from tests.gaugelasso import tiny
 
 SAMPLES = Path(__file__).with_name("version1")
+ONE_STEP = {"learn_steps": 1, "pressure_steps": 0, "recover_steps": 0, "learning_rate": 1e-3}
 
 
 def fresh(pressure_steps=600, update="implicit", focus=False, **target):
@@ -77,6 +79,26 @@ def test_focused_pressure_leaves_the_survivors_their_size(focus):
         elif sizes:
             break
     assert (sizes[-1] > 0.9 * sizes[0]) == focus
+
+
+def test_a_channel_that_changes_nothing_costs_nothing_and_others_cost_their_squared_effect():
+    torch.manual_seed(0)
+    model, batch = Transformer(tiny.spec()), tiny.sums(0)
+    down = model.blocks[0].ffn.down.weight
+    down.data[:, 0] = 0
+    lasso = GaugeLasso(model, Target(context=2, fma=0.5), Schedule(**ONE_STEP))
+
+    def draw(model, seed):
+        return tiny.sum_loss(model, batch)
+
+    costs = removal_costs(model, lasso.penalty, draw, [0])[AxisId("ffn", 0)]
+    multipliers = torch.ones(down.shape[1], requires_grad=True)
+    model.blocks[0].ffn.units = lambda x, units=model.blocks[0].ffn.units: units(x) * multipliers
+    (slopes,) = torch.autograd.grad(draw(model, 0), multipliers)
+    assert costs[0] == 0
+    torch.testing.assert_close(
+        torch.tensor(costs).float() * 3 * model.spec.width, slopes**2, atol=1e-9, rtol=1e-3
+    )
 
 
 def test_a_target_below_the_training_noise_is_an_error():

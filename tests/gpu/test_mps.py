@@ -54,7 +54,7 @@ def test_a_silenced_client_is_terminated_and_killed_with_no_harm_to_the_other(ho
         pid = int(leaving.ask().split()[2])
         listed = {found.pid: found for found in daemon.clients()}
         assert listed[pid].server in daemon.processes()
-        silence([pid])
+        assert silence([pid]) == [pid]
         try:
             daemon.terminate_client(listed[pid])
         finally:

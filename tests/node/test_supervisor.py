@@ -25,8 +25,12 @@ class Kept:
     def __init__(self, state, clock):
         self.state, self.clock = state, clock
         self.processes = {5: Identity("server", None), 11: Identity("a", "u1"), 12: Identity("b", "u2")}
-        self.silenced = []
-        self.keeper = Keeper(state, "GPU-a", clock, self.processes.get, self.silenced.extend)
+        self.silenced, self.asleep = [], set()
+        self.keeper = Keeper(state, "GPU-a", clock, self.processes.get, self.silence)
+
+    def silence(self, pids):
+        self.silenced += pids
+        return [pid for pid in pids if pid not in self.asleep]
 
     def step(self, after_s=5, wanted=True, leaving=()):
         self.clock.now += after_s
@@ -142,6 +146,14 @@ def test_only_a_leaving_pods_clients_are_terminated_at_once_and_once(kept, daemo
     assert (daemon.log / "terminated").read_text().split() == ["12"]
     kept.step(leaving=["u2"])
     assert ((daemon.log / "terminated").read_text().split(), kept.silenced) == (["12"], [12])
+
+
+def test_mps_is_not_asked_to_terminate_a_client_that_cannot_answer(kept, daemon):
+    kept.step()
+    (daemon.log / "clients").write_text("5 11\n5 12\n")
+    kept.asleep.add(11)
+    kept.step(leaving=["u1", "u2"])
+    assert ((daemon.log / "terminated").read_text().split(), sorted(kept.silenced)) == (["12"], [11, 12])
 
 
 @pytest.mark.parametrize(("grace_s", "due_at"), [(30, 995), (4, 998), (0, 1000)])

@@ -1,9 +1,13 @@
 """A confined process lets its GPU work finish before it ends, against a fake driver."""
 
+import os
+import select
 import signal
+import subprocess
 
 import pytest
 
+from floorplan.node.processes import silence
 from testbed.shell import wait_for
 
 START = "cuda.cuInit(0), call(cuda.cuCtxSetCurrent, 132)"
@@ -31,6 +35,19 @@ def test_a_fatal_signal_waits_for_the_gpu_and_no_new_work_starts(start, number):
     process.say("call(cuda.cuGraphLaunch, 0, 0)")
     assert process.process.wait(10) == -number
     assert (process.errors().count("drained 32"), process.process.stdout.read()) == (2, "")
+
+
+def test_a_silenced_process_starts_no_work_but_stays_awake_and_any_other_is_stopped(start):
+    process = start()
+    with subprocess.Popen(["sleep", "60"]) as other:
+        assert silence([process.process.pid, other.pid]) == [process.process.pid]
+        stopped = os.WIFSTOPPED(os.waitpid(other.pid, os.WUNTRACED)[1])
+        other.kill()
+    assert stopped
+    assert process("1 + 1") == 2
+    process.say("call(cuda.cuGraphLaunch, 0, 0)")
+    assert select.select([process.process.stdout], [], [], 0.3)[0] == []
+    process.process.kill()
 
 
 def test_an_exit_waits_for_the_gpu(start):

@@ -190,10 +190,10 @@ def test_a_server_with_every_feature_answers(serve, llama_folder):
 def test_on_a_recorded_h100_any_first_groups_are_balanced_and_spread():
     recorded = np.load(Path(__file__).parents[1] / "prober/recorded-h100-survey.npz")
     gpcs = [np.flatnonzero(recorded["gpc"] == index) for index in range(8)]
-    leaders = [int(sms[start]) for sms in gpcs for start in range(0, len(sms) - 7, 8)]
+    leaders = [int(sms[start]) for start in (0, 8) for sms in gpcs if len(sms) >= start + 8]
     rows = recorded["cycles"][leaders].tolist()
     sides, order = classify(rows), spread([signature(row) for row in rows])
     assert sorted(order) == list(range(15))
     for count in range(2, 15, 2):
         assert Counter(sides[index] for index in order[:count]) == {0: count // 2, 1: count // 2}
-    assert len({recorded["gpc"][leaders[index]] for index in order[:4]}) == 4
+    assert len({recorded["gpc"][leaders[index]] for index in order[:8]}) == 8

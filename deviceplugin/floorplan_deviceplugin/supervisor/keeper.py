@@ -26,7 +26,7 @@ class Keeper:
         uuid: str,
         clock: Callable[[], float] = time.monotonic,
         identify: Callable[[int], Identity | None] = identify,
-        silence: Callable[[list[int]], None] = silence,
+        silence: Callable[[list[int]], list[int]] = silence,
     ) -> None:
         self.daemon = state.mps(uuid)
         self._state, self._clock, self._identify, self._silence = state, clock, identify, silence
@@ -113,12 +113,13 @@ class Keeper:
             for client in set(self._clients) - self._terminated
             if (identity := self._identify(client.pid)) and identity.pod_uid in leaving
         }
-        if due:
-            # On an H100, terminating and killing a confined client that was still launching kernels was
-            # followed by a fault in its neighbours.
-            self._silence([client.pid for client in due])
+        # On an H100, terminating and killing a confined client that was still launching kernels was
+        # followed by a fault in its neighbours.
+        awake = self._silence([client.pid for client in due]) if due else []
+        self._terminated.update(due)
         for client, pod_uid in due.items():
-            self._terminated.add(client)
+            if client.pid not in awake:
+                continue
             try:
                 self.daemon.terminate_client(client)
                 log.info("ended the GPU work of process %d of pod %s", client.pid, pod_uid)

@@ -13,6 +13,7 @@ from pathlib import Path
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 # Many inference steps long, and well inside what is left of a pod's grace period.
 _QUEUED_WORK_S = 1.0
+_HOLD_SIGNAL = 61  # As in preload/stopping.c.
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,22 @@ def identify(pid: int, proc: Path = Path("/proc")) -> Identity | None:
     return Identity(name, uids[-1].replace("_", "-") if uids else None)
 
 
-def silence(pids: Iterable[int]) -> None:
-    """Stop the processes for good, and give the GPU work that they have queued time to finish."""
+def silence(pids: Iterable[int]) -> list[int]:
+    """Keep the processes from starting GPU work, and give what they have queued time to finish.
+
+    Returns those that are still awake. One with no handler for the preload library's signal would die of it,
+    so it gets SIGSTOP, after which `terminate_client` would wait for it in vain.
+    """
+    awake = []
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGSTOP)
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+            handles = _handles(pid, _HOLD_SIGNAL)
+            os.kill(pid, _HOLD_SIGNAL if handles else signal.SIGSTOP)
+            awake += [pid] * handles
     time.sleep(_QUEUED_WORK_S)
+    return awake
+
+
+def _handles(pid: int, number: int) -> bool:
+    caught = re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)

@@ -17,6 +17,8 @@
 #define PATIENCE_S 20
 /* Ample for a thread that was already inside a launch to queue it. */
 #define SETTLE_US 20000
+/* From the MPS pod (node/processes.py): start no more work, but stay awake, since terminate_client needs that. */
+#define HOLD_SIGNAL 61
 
 bool stopping;
 
@@ -80,6 +82,19 @@ static void on_signal(int number)
     errno = saved;
 }
 
+static void hold(int number)
+{
+    (void)number;
+    __atomic_store_n(&stopping, true, __ATOMIC_SEQ_CST);
+}
+
+static void handle_unless_taken(int number, void (*handler)(int))
+{
+    struct sigaction current;
+    if (sigaction(number, NULL, &current) == 0 && current.sa_handler == SIG_DFL)
+        sigaction(number, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART}, NULL);
+}
+
 void stop_safely(void)
 {
     static const int signals[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
@@ -90,6 +105,7 @@ void stop_safely(void)
     sem_init(&asked, 0, 0);
     sem_init(&drained, 0, 0);
     atexit(wait_for_the_gpu);
+    handle_unless_taken(HOLD_SIGNAL, hold);
     if (owner == 1) /* the kernel drops signals for which a container's first process has no handler */
         return;
 
@@ -97,11 +113,8 @@ void stop_safely(void)
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int failed = pthread_create(&thread, NULL, await_signal, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    for (size_t i = 0; !failed && i < sizeof signals / sizeof *signals; i++) {
-        struct sigaction current;
-        if (sigaction(signals[i], NULL, &current) == 0 && current.sa_handler == SIG_DFL)
-            sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESTART}, NULL);
-    }
+    for (size_t i = 0; !failed && i < sizeof signals / sizeof *signals; i++)
+        handle_unless_taken(signals[i], on_signal);
 }
 
 void wait_to_be_stopped(void)

@@ -1,0 +1,29 @@
+"""What removing each channel would cost, for each FMA that it frees."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from gaugelasso import ranks
+from gaugelasso.axes import Scores
+from gaugelasso.model import Transformer
+from gaugelasso.penalty import Penalty
+
+Sensitivity = Callable[[Transformer, int], Tensor]
+"""From a model and a seed to a random number whose gradient has the loss's curvature as its covariance.
+
+For cross-entropy, that is the loss on labels drawn from the model's own predictions."""
+
+
+def removal_costs(model: Transformer, penalty: Penalty, draw: Sensitivity, seeds: Iterable[int]) -> Scores:
+    """The Gauss-Newton curvature along a multiplier on each channel's output, estimated from random draws.
+
+    Summing a channel's weights before squaring keeps their correlations, which Adam's moments lose.
+    """
+    outputs, squares = penalty.outputs(), torch.zeros_like(penalty.cost)
+    for seed in seeds:
+        with torch.enable_grad():
+            gradients = torch.autograd.grad(draw(model, seed), list(outputs.values()), materialize_grads=True)
+        squares += penalty.slopes(dict(zip(outputs, gradients, strict=True))).square()
+    return penalty.by_axis(ranks.broadcast(ranks.average(squares) / penalty.cost))
