@@ -41,7 +41,7 @@ def start_on_node1(cluster, sms):
 
 
 def bare_pod(name, limits=None, grace_s=1):
-    """On node1. As PID 1, its shell ignores SIGTERM. Like a tenant, it handles the signal to hold work back."""
+    """On node1. As PID 1, its shell ignores SIGTERM. Like a tenant, it handles the signal to hold work."""
     container = {
         "name": "main",
         "image": BUSYBOX_IMAGE,
