@@ -51,7 +51,7 @@ def design(layers: int, width: int, ffn: int | None = None) -> Spec:
 
 
 HAND = {"shallow": design(2, 80), "medium": design(4, 64), "deep": design(6, 48)}
-LARGE = design(6, 80, 160)
+LARGE = design(5, 80, 144)
 
 
 def loss(model: Transformer, batch: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class Run:
         schedule = plain(int(self.allowance / spec.fma(CONTEXT)), self.learning_rate, WEIGHT_DECAY)
         return self._judged(finish(self._start(spec, schedule), loss, self.batches))
 
-    def compacted(self, *, learn: int = 1200, pressure: int = 2000, large: Spec = LARGE) -> Result:
+    def compacted(self, *, learn: int = 2000, pressure: int = 2000, large: Spec = LARGE) -> Result:
         schedule = replace(
             plain(10**6, self.learning_rate, WEIGHT_DECAY),
             learn_steps=self.options.steps(learn),
@@ -122,8 +122,8 @@ class Run:
 def tasks(options: Options) -> Tasks:
     routes = {
         "gaugelasso": Run.compacted,
-        "posthoc-global": partial(Run.compacted, learn=2000, pressure=0),
-        "posthoc-medium": partial(Run.cut_to, shape=HAND["medium"], learn=2000),
+        "posthoc-global": partial(Run.compacted, learn=3000, pressure=0),
+        "posthoc-medium": partial(Run.cut_to, shape=HAND["medium"], learn=3000),
         **{f"hand-{name}": partial(Run.from_scratch, spec=spec) for name, spec in HAND.items()},
     }
     return {

@@ -127,8 +127,8 @@ def compacted(options: Options, seed: int, *, hold: float | None, pressure_steps
 
 def tasks(options: Options) -> Tasks:
     return {
-        "loss-target": partial(compacted, options, 0, hold=0.1, pressure_steps=10_000, rate=2e-3),
-        "budget": partial(compacted, options, 1, hold=None, pressure_steps=6000, rate=1.5e-3),
+        "loss-target": partial(compacted, options, 0, hold=0.1, pressure_steps=8000, rate=2e-3),
+        "budget": partial(compacted, options, 1, hold=None, pressure_steps=5000, rate=1.5e-3),
     }
 
 

@@ -19,8 +19,8 @@ from gaugelasso.report import latencies_ms, serving_copy
 from gaugelasso.source import Source, open_source
 
 CONTEXT, STEPS, KEPT = 128, 4000, 0.5
-LEARNING_RATES = 1e-3, 3e-4
-"""Every route is run at each, so that none loses for want of tuning. The first is the default on a GPU."""
+RATE = 1e-3
+"""The command's default on a GPU."""
 
 
 def rows_a_batch(options: Options) -> int:
@@ -137,16 +137,18 @@ def torch_pruning(options: Options, name: str, learning_rate: float, **how: Any)
 
 
 def tasks(options: Options) -> Tasks:
+    """The peer gets several tries, so that it does not lose for want of tuning."""
+    taylor = partial(torch_pruning, importance="taylor", spread="global")
     routes = {
-        "gaugelasso": compacted,
-        "torch-pruning-taylor": partial(torch_pruning, importance="taylor", heads=4, spread="global"),
-        "torch-pruning-magnitude": partial(torch_pruning, importance="magnitude", heads=4, spread="uniform"),
+        "gaugelasso": partial(compacted, learning_rate=RATE),
+        "taylor-4-heads": partial(taylor, learning_rate=RATE, heads=4),
+        "taylor-4-heads-slower": partial(taylor, learning_rate=0.3 * RATE, heads=4),
+        "taylor-6-heads": partial(taylor, learning_rate=RATE, heads=6),
+        "magnitude": partial(
+            torch_pruning, learning_rate=RATE, importance="magnitude", heads=4, spread="uniform"
+        ),
     }
-    return {
-        f"{name}-lr{rate:g}": partial(route, options, f"{name}-lr{rate:g}", rate)
-        for name, route in routes.items()
-        for rate in LEARNING_RATES
-    }
+    return {name: partial(route, options, name) for name, route in routes.items()}
 
 
 def latency(options: Options) -> Result:

@@ -17,6 +17,7 @@ from benchmarks.serving.cut import cut_evenly
 from benchmarks.serving.energy import meter
 from benchmarks.serving.load import Run, requests_of, run
 from floorplan_server.assembly import ADAPTIVE_SHARES, Features
+from floorplan_server.heap import frozen_heap
 from floorplan_server.loading import choose_device, choose_dtype
 from gaugelasso import from_transformers, load
 
@@ -104,7 +105,7 @@ def measure(
     warm_up = (lengths, options.answer) if device.type == "cuda" else ([4] * options.clients, 2)
     gc.collect()
     torch.cuda.empty_cache()
-    with contender(longest, chunk) as driver:
+    with contender(longest, chunk) as driver, frozen_heap():
         run(driver, requests_of(*warm_up, vocabulary, 0, other_tokens=True), options.clients)
         return [run(driver, each, options.clients, CLOCKS[options.clock], meter(device)) for each in rounds]
 

@@ -23,6 +23,7 @@ from floorplan.driver import split_with_remainder
 from floorplan.local import Sides
 from floorplan.sides import distance
 from floorplan_server.batch import Span
+from floorplan_server.heap import frozen_heap
 from floorplan_server.lanes import Lane, Split, groups_of, lane_of, make_splits, signatures_of
 from floorplan_server.loading import choose_device
 from floorplan_server.local_cache import LocalCache
@@ -152,9 +153,10 @@ def main(arguments: list[str] | None = None) -> None:
     }
     cases = list(itertools.product(splits, memories))
     rates: dict[tuple[str, str], list[Window]] = {case: [] for case in cases}
-    for turn in range(options.rounds):
-        for split, memory in cases[:: -1 if turn % 2 else 1]:
-            rates[split, memory].append(memories[memory](splits[split]))
+    with frozen_heap():
+        for turn in range(options.rounds):
+            for split, memory in cases[:: -1 if turn % 2 else 1]:
+                rates[split, memory].append(memories[memory](splits[split]))
 
     print(
         torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", f"torch {torch.__version__}"

@@ -6,6 +6,7 @@ import torch
 
 from floorplan.local import CacheLayer, PagedCache, Sides
 from floorplan.local._layout import padded
+from floorplan.local._tuning import USUAL_SPLIT
 from floorplan_server.errors import StartError
 from floorplan_server.pages import PAGE_TOKENS
 from gaugelasso import Spec
@@ -15,6 +16,7 @@ _WIDEST_HEAD = 256
 
 class LocalCache(PagedCache):
     reads_padding = False
+    _span = USUAL_SPLIT  # A graph's tables are far wider than its sequences, so they overstate the work.
 
     def __init__(self, spec: Spec, dtype: torch.dtype, sides: Sides, pages: int) -> None:
         super().__init__(_layers(spec, dtype), pages, sides, dtype)

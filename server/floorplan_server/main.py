@@ -12,6 +12,7 @@ from floorplan_server.assembly import Features, build_engine, cache_kind, suited
 from floorplan_server.embeddings import Embedder
 from floorplan_server.engine import Engine, Limits
 from floorplan_server.errors import StartError
+from floorplan_server.heap import frozen_heap
 from floorplan_server.loading import choose_device, choose_dtype, default_pages, load
 from floorplan_server.local_cache import LocalCache
 from floorplan_server.metrics import EngineCollector
@@ -66,7 +67,8 @@ class Server(uvicorn.Server):
 
     def serve_until_stopped(self) -> None:
         """At SIGTERM, uvicorn closes the port and waits for the requests in flight, queued ones too."""
-        with self.listener, self.backend.started() if isinstance(self.backend, Engine) else nullcontext():
+        engine = self.backend.started() if isinstance(self.backend, Engine) else nullcontext()
+        with self.listener, frozen_heap(), engine:
             self.run([self.listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -10,6 +10,8 @@ from floorplan_server.engine import Engine, Limits, Sequence, Work
 from floorplan_server.lanes import Lane, Split
 from floorplan_server.runner import Runner
 
+_TOKENS_LIKE_A_SEQUENCE = 128
+
 
 class _Prefill(NamedTuple):
     work: Work
@@ -57,8 +59,9 @@ class MultiplexedEngine(Engine):
         decodes, prompts = ([each for each in work if (len(each[1].tokens) > 1) == kind] for kind in (0, 1))
         # A prompt that fits a graph is cheaper beside the answers, since the weights are then read once.
         if decodes and prompts and not self._graphs.suit([span for _, span in prompts]):
-            # Each lane gets SMs in proportion to the sequences that wait for it.
-            wanted = len(decodes) / (len(work) + queued)
+            # Each lane gets SMs in proportion to the sequences that wait for it. Long prompts count more.
+            reading = sum(max(1, len(span.tokens) / _TOKENS_LIKE_A_SEQUENCE) for _, span in prompts)
+            wanted = len(decodes) / (len(decodes) + reading + queued)
             split = min(self._splits, key=lambda each: abs(each.decode_share - wanted))
             self._prefill = _Prefill(
                 prompts, split, self._reader.submit(self._compute_on, split.prefill, prompts)

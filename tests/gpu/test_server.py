@@ -1,18 +1,26 @@
+from itertools import pairwise
+from pathlib import Path
+
 import pytest
 import torch
+import transformers
+from torch.nn.attention import sdpa_kernel
 
 from floorplan.verify.kernels import Kernels
 from floorplan.verify.placement import reach
 from floorplan_server.assembly import ADAPTIVE_SHARES, Features
-from floorplan_server.lanes import make_splits
+from floorplan_server.batch import Span
+from floorplan_server.lanes import Lane, make_splits
 from floorplan_server.sampling import Sampling
 from gaugelasso import from_transformers
+from gaugelasso.training import ATTENTION
 from tests.gaugelasso import tiny
 from tests.server.kernel_checks import *  # noqa: F403
 from tests.server.support import DECODERS, engine_of, generate, greedy, random_prompts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 DEVICE = "cuda"
+QWEN3_8B = Path(__file__).parents[2] / "benchmarks/serving/qwen3-8b-shapes"
 PROMPTS = random_prompts(1, 70, 16, 17, 3, 33)
 
 
@@ -39,6 +47,26 @@ def test_the_lanes_of_a_split_share_out_all_the_sms():
             with lane.entered():
                 reached.append(reach(kernels, 1))
         assert (sum(reached), reached[0]) == (whole, round(whole * split.decode_share))
+
+
+@torch.no_grad()
+def test_at_a_real_models_widths_every_lane_gives_the_logits_of_transformers():
+    """cuBLAS picks its kernels by shape and SM count, and some choices are wrong."""
+    config = transformers.AutoConfig.from_pretrained(QWEN3_8B)
+    config.update({"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 8192})
+    with torch.device(DEVICE):
+        reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).float()
+    model = from_transformers(reference).to(DEVICE, torch.bfloat16)
+    runner = engine_of(model, Features(graphs=True, side_local=True), pages=320, max_batch=32).runner
+    (tokens,), table = random_prompts(5000, vocabulary=8192), []
+    runner.cache.grow(table, len(tokens))
+    wanted = reference(torch.tensor([tokens], device=DEVICE)).logits[0]
+    splits = make_splits(model.embedding.device, ADAPTIVE_SHARES)
+    for lane in [Lane(model.embedding.device), *(lane for split in splits for lane in split[1:])]:
+        for start, end in pairwise([0, 100, 101, 102, 614, 4710, 4711, 4712]):
+            with lane.entered(), sdpa_kernel(ATTENTION):
+                error = (runner([Span(tokens[start:end], start, table)])[0] - wanted[end - 1]).norm()
+            assert error < 0.03 * wanted[end - 1].norm(), (lane, start, end)
 
 
 @pytest.mark.parametrize("features", [Features(), Features(True, True, ADAPTIVE_SHARES)])

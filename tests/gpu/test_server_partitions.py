@@ -3,7 +3,9 @@
 import json
 import socket
 import subprocess
+import sys
 import urllib.request
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,3 +66,11 @@ def test_it_answers_as_transformers_does_and_stops_cleanly(gpu, confine, tmp_pat
         logits = reference(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
         assert len(answer) == 24
         assert (logits.amax(1) - logits[range(24), answer]).max() < 0.5
+
+
+@pytest.mark.parametrize("cluster_size", [8, 2])
+def test_lanes_stay_inside_the_partition_and_compute_right(gpu, confine, cluster_size):
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("test_server.py"), "-k", "lane"]
+    environment = confine(share_of(gpu, 56, cluster_size, memory="12Gi"))
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "2 passed" in done.stdout, done.stdout[-3000:]

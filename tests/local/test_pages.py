@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from floorplan.local import CacheLayer, PagedCache, Pool, Weights, _memory
 from floorplan.local._cache import make_plan
+from floorplan.local._layout import SPAN_TOKENS
 from floorplan_core.errors import FloorplanError
 from tests.local.support import sides_of, slots_of
 
@@ -106,7 +107,7 @@ def test_each_side_gets_work_in_proportion_to_its_sms_and_all_of_it_is_local(cou
             assert ((slots // 16 >= cache._boundary) == side).all()
             tokens[side] += len(slots)
     assert sum(tokens) == sum(lengths)
-    assert abs(tokens[0] - sum(lengths) * counts[0] / sum(counts)) <= 512
+    assert abs(tokens[0] - sum(lengths) * counts[0] / sum(counts)) <= SPAN_TOKENS
 
 
 @quickly

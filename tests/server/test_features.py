@@ -150,10 +150,13 @@ def test_a_failure_on_the_prefill_thread_reaches_the_engines(model):
         drain(engine)
 
 
-@pytest.mark.parametrize(("decoding", "arriving", "share"), [(1, 5, 0.25), (3, 3, 0.5), (6, 1, 0.75)])
-def test_the_split_follows_the_load(model, decoding, arriving, share):
-    engine = engine_of(model, MULTIPLEXED)
-    for length, count in ((1, decoding), (20, arriving)):
+@pytest.mark.parametrize(
+    ("decoding", "arriving", "tokens", "share"),
+    [(1, 5, 20, 0.25), (3, 3, 20, 0.5), (6, 1, 20, 0.75), (6, 1, 768, 0.5)],
+)
+def test_the_split_follows_the_load(model, decoding, arriving, tokens, share):
+    engine = engine_of(model, MULTIPLEXED, chunk_tokens=tokens)
+    for length, count in ((1, decoding), (tokens, arriving)):
         for prompt in random_prompts(*[length] * count):
             submit(engine, prompt, 9)
         engine.step()

@@ -57,6 +57,8 @@ class PagedCache:
     A page number holds for every layer. Token `t` of page `p` has slot `16 * p + t`.
     """
 
+    _span = SPAN_TOKENS
+
     def __init__(
         self, layers: Sequence[CacheLayer], pages: int, sides: Sides, dtype: torch.dtype = torch.bfloat16
     ) -> None:
@@ -84,7 +86,7 @@ class PagedCache:
         if missing > self.pages - self.used:
             return False
         for _ in range(missing):
-            if len(table) * PAGE_TOKENS % SPAN_TOKENS:
+            if len(table) * PAGE_TOKENS % self._span:
                 side = free.side_of(table[-1])
             else:  # the side that is less full
                 side = int(free.used[1] * free.sizes[0] < free.used[0] * free.sizes[1])
@@ -125,7 +127,7 @@ class PagedCache:
         require(width > 0, "page tables need at least one column")
         require(lengths.shape[0] == sequences, "each page table needs one length")
         heads = min(layer.heads for layer in self._layers)
-        split = _tuning.split(sequences, width * PAGE_TOKENS, heads, self._sms)
+        split = _tuning.split(sequences, width * PAGE_TOKENS, heads, self._sms, self._span)
         tables = tables.clamp(0, self.pages - 1).int().contiguous()
         lengths = lengths.clamp(0, width * PAGE_TOKENS).int().contiguous()
         return DecodeStep(self, make_plan(tables, lengths, split, self._boundary))

@@ -19,7 +19,7 @@ INDEX_TYPES = (torch.int32, torch.int64)
 
 PAGE_TOKENS = 16
 # A sequence stays on one side for this many tokens, and no item of attention is longer.
-SPAN_TOKENS = 512
+SPAN_TOKENS = 2048
 # Weights lie in tiles of this many outputs by this many inputs.
 TILE_OUTPUTS = 64
 TILE_INPUTS = 128

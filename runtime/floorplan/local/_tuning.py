@@ -1,14 +1,16 @@
 """Every setting that changes only speed. `python -m benchmarks.local --tune` times others beside them.
 
-These come from the compiled sm_90 code, not from timings. For usual head sizes each fits its programs on an
-SM with no spills, and keeps 36 to 128 KiB of loads in flight there. An H100's memory calls for about 20.
+For usual head sizes each fits its programs on an SM with no spills, and keeps 36 KiB or more of loads in
+flight there. An H100's memory calls for about 20. Those for heads of 128 and for 128 rows were timed on one.
 """
 
 from dataclasses import dataclass
 
 from floorplan.local._layout import SPAN_TOKENS, ceil_div
 
-SHORTEST_SPLIT = 64
+SHORTEST_SPLIT, USUAL_SPLIT = 64, 512
+# Longer items need this many for each program, or the last would keep the others waiting.
+_LONG_ITEMS_PER_PROGRAM = 3.5
 # The keys that one program writes to the cache.
 WRITTEN_ROWS = 16
 # Work is cut finer only to keep this share of the programs busy, since each item starts with idle look-ups.
@@ -38,10 +40,13 @@ def attention(group: int, key_width: int, value_width: int, latent: bool) -> Tun
     )
 
 
-def split(sequences: int, tokens: int, heads: int, sms: int) -> int:
+def split(sequences: int, tokens: int, heads: int, sms: int, longest: int = SPAN_TOKENS) -> int:
     """The tokens of an item. Long ones write fewer partial results, and short ones fill the SMs."""
-    size = SPAN_TOKENS
-    while size > SHORTEST_SPLIT and sequences * heads * ceil_div(tokens, size) < ITEMS_PER_PROGRAM * 2 * sms:
+    size = longest
+    while size > SHORTEST_SPLIT:
+        wanted = _LONG_ITEMS_PER_PROGRAM if size > USUAL_SPLIT else ITEMS_PER_PROGRAM
+        if sequences * heads * ceil_div(tokens, size) >= wanted * 2 * sms:
+            break
         size //= 2
     return size
 
@@ -51,7 +56,9 @@ def matmul(rows: int, groups: int) -> Tuning:
     likely = rows if groups == 1 else min(rows, 2 * ceil_div(rows, groups))
     if likely <= 32:
         return Tuning(columns=16 if likely <= 16 else 32, stages=5, programs_per_sm=3)
-    return Tuning(columns=64, stages=5, programs_per_sm=2)
+    if likely <= 64:
+        return Tuning(columns=64, stages=5, programs_per_sm=2)
+    return Tuning(columns=128, stages=7, programs_per_sm=1)
 
 
 def shares(items: int, steps: int, programs: int) -> int:
