@@ -63,8 +63,7 @@ def contenders_of(options: argparse.Namespace) -> tuple[dict[str, Any], int]:
     else:
         theirs = loader.from_pretrained(options.model, dtype=dtype).to(device)
     ours, features = from_transformers(theirs).to(device, dtype), Features(options.graphs, options.side_local)
-    contenders = {} if options.no_peer else {"transformers": partial(engines.peer, theirs)}
-    contenders["floorplan"] = partial(engines.floorplan, ours, features)
+    contenders: dict[str, Any] = {"floorplan": partial(engines.floorplan, ours, features)}
     if options.multiplex:
         adaptive = features._replace(decode_shares=ADAPTIVE_SHARES)
         contenders["floorplan, multiplexed"] = partial(engines.floorplan, ours, adaptive)
@@ -75,6 +74,8 @@ def contenders_of(options: argparse.Namespace) -> tuple[dict[str, Any], int]:
         smaller = cut_evenly(ours, options.cut, options.short + options.answer)
         print(f"Cut to {smaller.spec.layers[0].heads} key heads and {smaller.spec.layers[0].ffn} FFN units")
         contenders["floorplan, cut"] = partial(engines.floorplan, smaller, features)
+    if not options.no_peer:  # Last, since with long prompts it takes minutes.
+        contenders["transformers"] = partial(engines.peer, theirs)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{options.model}, {dtype}, {where}, {torch.get_num_threads()} threads, {options.clock} clock")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")

@@ -81,6 +81,7 @@ class Engine:
 
     def __init__(self, runner: Runner, limits: Limits) -> None:
         self.limits, self.runner, self.pages = limits, runner, runner.cache
+        self._graphs = runner.graphs
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -109,7 +110,7 @@ class Engine:
 
     def _prepare(self) -> None:
         self._rehearse()
-        self.runner.graphs.prepare(prompts=True)
+        self._graphs.prepare(prompts=True)
 
     def _rehearse(self) -> None:
         """A prompt too long for a graph, the rest of that prompt, and one token."""
@@ -153,7 +154,9 @@ class Engine:
         self._drop_finished()
         work: Work = []
         budget = self.limits.chunk_tokens
-        while len(work) < len(self.running) or (budget and self._admit()):
+        while len(work) < len(self.running) or (
+            budget and not self._would_lose_graph(work) and self._admit()
+        ):
             sequence = self.running[len(work)]
             if not self.pages.grow(sequence.table, len(sequence.tokens)):
                 self._preempt()
@@ -164,6 +167,14 @@ class Engine:
                 budget -= count
             work.append((sequence, Span(sequence.tokens[start : start + count], start, sequence.table)))
         return work
+
+    def _would_lose_graph(self, work: Work) -> bool:
+        """A short prompt waits a step for a graph of its own, which is faster than one step with no graph."""
+        if not self.waiting or self.pages.reads_padding:
+            return False
+        spans, following = [span for _, span in work], [Span(self.waiting[0].tokens, 0, [])]
+        suit = self._graphs.suit
+        return bool(spans) and suit(spans) and suit(following) and not suit(spans + following)
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) == self.limits.max_batch:

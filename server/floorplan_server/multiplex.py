@@ -28,7 +28,6 @@ class MultiplexedEngine(Engine):
     def __init__(self, runner: Runner, limits: Limits, splits: list[Split]) -> None:
         super().__init__(runner, limits)
         self._splits, self._whole = splits, Lane(runner.model.embedding.device)
-        self._graphs = runner.graphs
         self._reader = ThreadPoolExecutor(1, "prefill")
         self._prefill: _Prefill | None = None
 

@@ -18,8 +18,8 @@ def test_both_engines_do_the_same_work(llama_folder, capsys):
             "--cut=0.8",
         ]
     )
-    rows = [line for line in capsys.readouterr().out.splitlines() if "| floorplan" in line]
-    assert [row.endswith("| 4 of 4 |") for row in rows] == [True, True, False] * 2
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" of 4 |")]
+    assert [row.endswith("| 4 of 4 |") for row in rows] == [True, True, False, True] * 2
 
 
 def test_both_lanes_work_in_every_arrangement(llama_folder, capsys):

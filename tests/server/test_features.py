@@ -104,6 +104,16 @@ def test_a_short_prompt_joins_the_answers_in_a_graph_and_a_long_one_gets_a_lane(
     drain(engine)
 
 
+def test_short_prompts_that_arrive_together_are_read_a_graph_at_a_time():
+    model = from_transformers(tiny.pretrained("qwen3")).half()
+    engine, answered = engine_of(model, Features(graphs=True, side_local=True), chunk_tokens=1000), []
+    outputs = [submit(engine, prompt, 1)[1] for prompt in random_prompts(100, 100, 100, 100, 100, 300)]
+    while engine.waiting:
+        engine.step()
+        answered.append(sum(map(len, outputs)))
+    assert answered == [2, 4, 6]
+
+
 def test_on_a_cpu_only_the_features_asked_for_are_on(model):
     assert suited(Features(None, None, None), model) == Features()
     assert suited(Features(True, None, (0.5,)), model) == Features(True, False, (0.5,))
