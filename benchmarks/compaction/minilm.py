@@ -162,7 +162,7 @@ def latency(options: Options) -> Result:
         models[folder.name] = load(folder) if native else transformers.AutoModel.from_pretrained(folder)
     models = {name: serving_copy(model, device) for name, model in models.items()}
     result = {}
-    for count in (1, 256) if options.device == "cuda" else (1, 16):
+    for count in (1, 256, 2048) if options.device == "cuda" else (1, 16):
         tokens = torch.randint(1000, 30000, (count, CONTEXT), device=device)
         calls = {name: partial(run, model, tokens) for name, model in models.items()}
         result[f"{count}x{CONTEXT}"] = latencies_ms(

@@ -304,12 +304,13 @@ class GaugeLasso:
         if self.controller and self.controller.pressed:
             self.penalty.focus(self.controller.pressed)
 
-    def _saliences(self) -> Scores:
+    def _saliences(self, penalty: Penalty | None = None) -> Scores:
+        penalty = penalty or self.penalty
         if self._sensitivity:
             draws = min(MOST_DRAWS, max(FEWEST_DRAWS, self.schedule.steps // self.schedule.stages // 8))
             seeds = range(self.state.step, self.state.step + draws)
-            return removal_costs(self.model, self.penalty, self._sensitivity, seeds)
-        return self.penalty.by_axis(ranks.broadcast(self.penalty.saliences()))
+            return removal_costs(self.model, penalty, self._sensitivity, seeds)
+        return penalty.by_axis(ranks.broadcast(penalty.saliences()))
 
     def _matching_rho(self) -> float:
         """The rho at which the penalty pulls on a typical weight as hard as the task does."""
@@ -323,7 +324,11 @@ class GaugeLasso:
         for _ in range(4 * (self.schedule.penalty == "symmetric")):
             penalty.rebalance()
         if self.target.uniform:
-            scores = penalty.by_axis(ranks.broadcast(penalty.strengths()))
+            scores = (
+                self._saliences(penalty)
+                if self._sensitivity
+                else penalty.by_axis(ranks.broadcast(penalty.strengths()))
+            )
             adam = self.adam
             for tensors in (self.model.state_dict(), adam.views(adam.first), adam.views(adam.second)):
                 for axis in (axis for axis in penalty.axes if axis.id.kind in ("ffn", "heads")):

@@ -101,6 +101,21 @@ def test_a_channel_that_changes_nothing_costs_nothing_and_others_cost_their_squa
     )
 
 
+def test_freezing_the_vocabulary_hides_none_of_a_residual_channels_cost():
+    costs = []
+    for trained in (True, False):
+        torch.manual_seed(0)
+        model = Transformer(tiny.spec())
+        model.embedding.requires_grad_(trained)
+        lasso = GaugeLasso(model, Target(context=2, fma=0.5), Schedule(**ONE_STEP))
+        found = removal_costs(
+            model, lasso.penalty, lambda m, seed: tiny.sum_loss(m, tiny.sums(seed)), range(3)
+        )
+        assert model.embedding.requires_grad == trained
+        costs.append(found[AxisId("residual")])
+    assert costs[1] == pytest.approx(costs[0], rel=1e-3)
+
+
 def test_a_target_below_the_training_noise_is_an_error():
     with pytest.raises(NoiseFloorError, match="below the training noise"):
         list(train(fresh(loss=1e-9), tiny.sum_loss, tiny.sums))
