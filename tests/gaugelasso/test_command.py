@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from gaugelasso import Job, cli, compact, export, job, load
+from gaugelasso import Job, Schedule, cli, compact, export, job, load
 from gaugelasso.errors import DivergedError
 from gaugelasso.folder import Folder
 from tests.gaugelasso import tiny
@@ -246,3 +246,16 @@ def test_two_ranks_train_as_one_process_does_with_twice_the_batch(command, llama
     assert two["training"]["ranks"] == 2
     assert two["after"]["widths"] == one["after"]["widths"]
     assert two["history"][-1]["loss"] == pytest.approx(one["history"][-1]["loss"], rel=0.02)
+
+
+@pytest.mark.parametrize("form", ["native", "stock"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "bert"])
+def test_pressure_in_stages_ends_within_the_budget(
+    tmp_path, text, out, quick_report, monkeypatch, family, form
+):
+    monkeypatch.setattr(Schedule, "stages", 3)
+    model = tiny.saved(family, tmp_path / "model")
+    settings = {"target_fma": 0.7, "steps": 30, "batch_size": 4, "multiple": 2, "device": "cpu"}
+    report = compact(Job(model=model, data=text, out=out, export=form, **settings))
+    assert 0.5 < report["fma_kept"] <= 0.7
+    assert len({entry["fma"] for entry in report["history"]}) >= 3
