@@ -5,15 +5,14 @@ slices and any per-weight coefficient can be held in a vector with one entry a l
 """
 
 import importlib
-import importlib.util
-import os
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from gaugelasso.devices import triton_runs_on
 
 BETA1, BETA2, EPS = 0.9, 0.98, 1e-10
 ALIGNMENT = 64  # Elements. cuBLAS falls back to slow kernels for weights at unaligned addresses.
@@ -148,14 +147,6 @@ class FusedAdam(FlatAdam):
             *(self.gradients.norm(), self.learning_rate, self.steps, float(decay)),
             *(BETA1, BETA2, EPS, pressed and not coupled, pressed and coupled),
         )
-
-
-def triton_runs_on(device: torch.device) -> bool:
-    """Triton needs Ampere or later, and builds its launcher with a C compiler, which slim images lack."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return False
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(compiler and importlib.util.find_spec("triton"))
 
 
 def best_adam(device: torch.device) -> type[FlatAdam]:

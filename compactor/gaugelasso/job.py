@@ -100,11 +100,11 @@ def _compact(
     if folder.report.exists() and (earlier := read_json(folder.report))["status"] == "ok":
         return dict(earlier) if ranks.rank() == 0 else {}
 
+    # The lasso comes before the batches, so that a budget out of reach is refused before any tokenising.
+    sensitivity = distillation_sensitivity(lambda step: batches(step))
+    lasso = GaugeLasso(copy.deepcopy(teacher), *_plan(job, source), sensitivity=sensitivity)
     training, held_out = (rows.to(device) for rows in _rows(job, source, teacher, documents))
     batches = data.Batches(training, job.batch_size or 1, job.seed)
-    lasso = GaugeLasso(
-        copy.deepcopy(teacher), *_plan(job, source), sensitivity=distillation_sensitivity(batches)
-    )
     tokens = held_out[:1] if teacher.spec.causal else held_out[:1, 0]
     tokens = tokens.long()
     if not teacher.spec.causal:  # RoBERTa gives padding tokens no position.

@@ -274,8 +274,11 @@ class GaugeLasso:
 
     @property
     def _stages(self) -> int:
-        """None for a loss target, which sets its own pace."""
+        """0 without focus, and for a loss target, which sets its own pace."""
         return self.schedule.stages if self.schedule.focus and self.target.loss is None else 0
+
+    def _stages_done(self, step: int) -> int:
+        return (step - self.schedule.learn_steps) * self._stages // max(1, self.schedule.pressure_steps)
 
     def _focus(self, controller: Controller, progress: float) -> None:
         """Marks what must be gone at this share of the way. Most goes early, while there is much to spare."""
@@ -342,7 +345,7 @@ class GaugeLasso:
         left = schedule.learn_steps + schedule.pressure_steps - state.step
         budget = (target.fma or 0) * state.start_fma
         if self._stages:
-            if (done := schedule.stages_done(state.step)) > schedule.stages_done(state.step - steps):
+            if (done := self._stages_done(state.step)) > self._stages_done(state.step - steps):
                 self._end_stage(controller, scores, done)
                 controller.last = self.scores() if left else {}
                 return

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gaugelasso.devices import is_ampere_or_later
 from gaugelasso.spec import Layer, Spec
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -97,7 +98,7 @@ class Attention(nn.Module):
 
 def _flash_takes(k: Tensor, v: Tensor) -> bool:
     sizes = k.shape == v.shape and k.shape[-1] in range(8, 257, 8) and k.dtype.itemsize == 2
-    return sizes and k.is_cuda and torch.cuda.get_device_capability(k.device) >= (8, 0)
+    return sizes and is_ampere_or_later(k.device)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -91,9 +91,6 @@ class Schedule:
         """Of focused pressure. Channels take about 250 steps to die."""
         return min(8, max(1, self.pressure_steps // 250))
 
-    def stages_done(self, step: int) -> int:
-        return (step - self.learn_steps) * self.stages // max(1, self.pressure_steps)
-
     @property
     def interval(self) -> int:
         """Steps between inspections, the only times at which the host waits for the device."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gaugelasso import ranks
+from gaugelasso.devices import is_ampere_or_later
 from gaugelasso.lasso import GaugeLasso, Progress
 from gaugelasso.model import Transformer
 
@@ -20,7 +21,7 @@ ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 @contextmanager
 def mixed_precision(device: torch.device) -> Iterator[None]:
     """bf16 on GPUs that have it; float32 elsewhere."""
-    enabled = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    enabled = is_ampere_or_later(device)
     with torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False), sdpa_kernel(ATTENTION):
         yield
 

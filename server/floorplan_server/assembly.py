@@ -15,7 +15,7 @@ from floorplan_server.multiplex import MultiplexedEngine
 from floorplan_server.pages import page_bytes
 from floorplan_server.runner import Runner
 from gaugelasso import Transformer
-from gaugelasso.adam import triton_runs_on
+from gaugelasso.devices import triton_runs_on
 
 ADAPTIVE_SHARES = (0.25, 0.5, 0.75)
 # Each lane has its own library workspace and graphs, and a tiny one is slower than waiting for a prompt.
@@ -36,7 +36,7 @@ def suited(asked: Features, model: Transformer) -> Features:
     device = model.embedding.device
     on_gpu = device.type == "cuda"
     hopper = on_gpu and torch.cuda.get_device_capability(device)[0] == 9
-    roomy = hopper and _has_room_for_lanes(device)
+    roomy = hopper and asked.decode_shares is None and _has_room_for_lanes(device)
     defaults = Features(
         graphs=on_gpu,
         side_local=hopper and triton_runs_on(device) and not obstacle(model.spec, model.embedding.dtype),

@@ -14,14 +14,8 @@ from floorplan_server.cache import NO_SLOT, Cache
 from floorplan_server.pages import pages_for
 from gaugelasso import Transformer
 
-# A row of input is these five numbers, and then the page table.
-_PADDING_ROW = (
-    0,
-    0,
-    0,
-    NO_SLOT,
-    1,
-)  # the row whose logits are wanted in this place, token, position, slot, length
+# A row of input is these five numbers, and then the page table. The first names the row whose logits go here.
+_PADDING_ROW = 0, 0, 0, NO_SLOT, 1  # wanted, token, position, slot, length
 _FIELDS = len(_PADDING_ROW)
 # Where attention reads its padding, a graph may read this many times the step's own pages, or so many in all.
 _MOST_WASTE, _NEGLIGIBLE_PAGES = 4, 512

@@ -13,6 +13,7 @@ from floorplan_server.errors import StartError
 from floorplan_server.pages import pages_for
 from floorplan_server.text import Tokenizer
 from gaugelasso import GaugeLassoError, Transformer, from_transformers, native
+from gaugelasso.devices import is_ampere_or_later
 from gaugelasso.files import read_json
 from gaugelasso.source import open_source
 
@@ -40,8 +41,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    dtype: torch.dtype = getattr(torch, name or ("bfloat16" if has_bfloat16 else "float32"))
+    dtype: torch.dtype = getattr(torch, name or ("bfloat16" if is_ampere_or_later(device) else "float32"))
     return dtype
 
 

@@ -11,7 +11,7 @@ from floorplan_server.batch import Batch, Span, batch_of
 from floorplan_server.cache import Cache
 from floorplan_server.graphs import DecodeGraphs
 from gaugelasso import Transformer
-from gaugelasso.adam import triton_runs_on
+from gaugelasso.devices import triton_runs_on
 from gaugelasso.model import Block
 
 

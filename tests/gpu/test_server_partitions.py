@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from testbed.process import free_ports
 from testbed.shell import wait_for
 from tests.gpu.support import FLOORPLAN, share_of
 from tests.server.support import byte_llama, byte_tokenizer, greedy, random_prompts
@@ -29,8 +30,7 @@ def test_it_answers_as_transformers_does_and_stops_cleanly(gpu, confine, tmp_pat
     reference.lm_head.weight[[i for i in range(257) if not tokenizer.decode(i).isalnum()]] = 0
     reference.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    (port,) = free_ports(1)
     command = [*FLOORPLAN, "serve", tmp_path, "--name=tiny", f"--port={port}", f"--dtype={dtype}"]
     environment = confine(share_of(gpu, 40, cluster_size, memory="10Gi"))
     prompts = random_prompts(3, 40, 1500, 9, 1900)

@@ -93,7 +93,11 @@ def test_no_page_is_given_twice_or_lost(counts, steps):
 
 @pytest.mark.parametrize("counts", PARTITIONS)
 @pytest.mark.parametrize("lengths", [[32768], [512] * 128, [100 + 61 * i for i in range(33)]], ids=len)
-def test_each_side_gets_work_in_proportion_to_its_sms_and_all_of_it_is_local(counts, lengths):
+@pytest.mark.parametrize("span", [512, SPAN_TOKENS], ids=["the server's", "default"])
+def test_each_side_gets_work_in_proportion_to_its_sms_and_all_of_it_is_local(
+    monkeypatch, span, counts, lengths
+):
+    monkeypatch.setattr(PagedCache, "_span", span)
     cache, tables = PagedCache([SMALL], 6000, sides_of(*counts)), [[] for _ in lengths]
     for table, length in zip(tables, lengths, strict=True):
         cache.grow(table, length)
@@ -107,7 +111,7 @@ def test_each_side_gets_work_in_proportion_to_its_sms_and_all_of_it_is_local(cou
             assert ((slots // 16 >= cache._boundary) == side).all()
             tokens[side] += len(slots)
     assert sum(tokens) == sum(lengths)
-    assert abs(tokens[0] - sum(lengths) * counts[0] / sum(counts)) <= SPAN_TOKENS
+    assert abs(tokens[0] - sum(lengths) * counts[0] / sum(counts)) <= span
 
 
 @quickly

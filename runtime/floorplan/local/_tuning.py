@@ -6,7 +6,7 @@ flight there. An H100's memory calls for about 20. Those for heads of 128 and fo
 
 from dataclasses import dataclass
 
-from floorplan.local._layout import SPAN_TOKENS, ceil_div
+from floorplan.local._layout import ceil_div
 
 SHORTEST_SPLIT, USUAL_SPLIT = 64, 512
 # Longer items need this many for each program, or the last would keep the others waiting.
@@ -40,7 +40,7 @@ def attention(group: int, key_width: int, value_width: int, latent: bool) -> Tun
     )
 
 
-def split(sequences: int, tokens: int, heads: int, sms: int, longest: int = SPAN_TOKENS) -> int:
+def split(sequences: int, tokens: int, heads: int, sms: int, longest: int) -> int:
     """The tokens of an item. Long ones write fewer partial results, and short ones fill the SMs."""
     size = longest
     while size > SHORTEST_SPLIT:
