@@ -15,7 +15,7 @@ from benchmarks.compaction.harness import Options, Result, Tasks, describe, fini
 from gaugelasso import GaugeLasso, Job, Target, compact, data, from_transformers, load, save
 from gaugelasso.distillation import distillation_loss, quality
 from gaugelasso.export import run
-from gaugelasso.report import latencies_ms, serving_copy
+from gaugelasso.report import as_graph, latencies_ms, serving_copy
 from gaugelasso.source import Source, open_source
 
 CONTEXT, STEPS, KEPT = 128, 4000, 0.5
@@ -168,4 +168,7 @@ def latency(options: Options) -> Result:
         result[f"{count}x{CONTEXT}"] = latencies_ms(
             calls, device, seconds=0.4 if options.device == "cuda" else 20
         )
+        if options.device == "cuda":
+            graphs = {name: as_graph(partial(run, model), tokens) for name, model in models.items()}
+            result[f"{count}x{CONTEXT}, as a graph"] = latencies_ms(graphs, device, seconds=0.4)
     return result

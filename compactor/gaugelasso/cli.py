@@ -124,10 +124,13 @@ def _summary(report: dict[str, Any], out: Path) -> str:
         ("parameters", "parameters", ",d"),
         (f"held-out {metric}", metric, ".4f"),
         ("latency, ms", "latency_ms", ".2f"),
+        ("as a CUDA graph, ms", "graph_latency_ms", ".2f"),
     )
     lines = [f"{'':20}{'before':>16}{'after':>16}"]
     lines += [
-        f"{name:20}{report['before'][k]:16{form}}{report['after'][k]:16{form}}" for name, k, form in rows
+        f"{name:20}{report['before'][k]:16{form}}{report['after'][k]:16{form}}"
+        for name, k, form in rows
+        if report["after"].get(k) is not None
     ]
     lines += [f"{kind}: {axis['kept']:.0%} kept, {axis['verdict']}" for kind, axis in report["axes"].items()]
     return "\n".join([*lines, f"Wrote the {report['export']['format']} export and report.json to {out}"])

@@ -27,7 +27,7 @@ from gaugelasso.folder import Folder
 from gaugelasso.lasso import GaugeLasso, Progress
 from gaugelasso.model import Transformer
 from gaugelasso.plot import plot_report
-from gaugelasso.report import latencies_ms, serving_copy, verdicts
+from gaugelasso.report import as_graph, latencies_ms, serving_copy, verdicts
 from gaugelasso.settings import Schedule, Target, require
 from gaugelasso.source import Source, open_source
 from gaugelasso.spec import KINDS, Kind
@@ -237,15 +237,22 @@ def _judge(
     times = latencies_ms(
         {key: partial(run, serving_copy(m, device), batch) for key, m in models.items()}, device
     )
+    # In our own runtime for either export, since transformers' passes may not be fit to capture.
+    ours, graph_times = {"before": teacher, "after": lasso.model}, {}
+    if device.type == "cuda":
+        graph_times = latencies_ms(
+            {key: as_graph(serving_copy(m, device), batch) for key, m in ours.items()}, device
+        )
     sides: dict[str, dict[str, Any]] = {
         key: {
             "fma": model.spec.fma(context),
             "parameters": sum(parameter.numel() for parameter in models[key].parameters()),
             **quality(model, teacher, held_out),
             "latency_ms": times[key],
+            "graph_latency_ms": graph_times.get(key),
             "widths": model.spec.widths(),
         }
-        for key, model in (("before", teacher), ("after", lasso.model))
+        for key, model in ours.items()
     }
     pressed = {axis.id.kind for axis in declare(teacher.spec, job.axes, uniform=lasso.target.uniform)}
     return {

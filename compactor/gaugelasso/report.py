@@ -4,12 +4,14 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gaugelasso.spec import Kind, Spec
+from gaugelasso.training import Replayed
 
 SATURATED, OVER_PROVISIONED = 0.9, 0.5
 
@@ -41,8 +43,17 @@ def serving_copy(model: Any, device: torch.device) -> Any:
 
 
 @torch.no_grad()
+def as_graph(forward: Callable[[Tensor], object], batch: Tensor) -> Callable[[], None]:
+    """A pass that takes only the GPU's time, where Python may launch kernels more slowly than they run."""
+    replay = partial(Replayed(forward), batch)
+    for _ in ("warm", "capture"):
+        replay()
+    return replay
+
+
+@torch.no_grad()
 def latencies_ms(
-    calls: Mapping[str, Callable[[], Tensor]], device: torch.device, *, seconds: float = 1.0
+    calls: Mapping[str, Callable[[], object]], device: torch.device, *, seconds: float = 1.0
 ) -> dict[str, float]:
     """The median wall time of each call. They take turns, so a change in load falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}

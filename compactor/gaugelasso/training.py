@@ -29,7 +29,7 @@ def mixed_precision(device: torch.device) -> Iterator[None]:
 class Replayed:
     """Runs `work(batch)` eagerly the first time for each revision, and from then on as a graph."""
 
-    def __init__(self, work: Callable[[Tensor], None]) -> None:
+    def __init__(self, work: Callable[[Tensor], object]) -> None:
         self._work = work
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Stale graphs are kept. They hold the memory pool that all share, and in later releases of PyTorch

@@ -101,6 +101,7 @@ def test_the_report_gives_the_figures_and_a_repeated_command_changes_nothing(com
     assert f"{report['after']['perplexity']:.4f}" in said
     assert report["after"]["fma"] == load(out).spec.fma(34)
     assert min(report["before"]["latency_ms"], report["after"]["latency_ms"]) > 0
+    assert (report["after"]["graph_latency_ms"], "CUDA graph" in said) == (None, False)
     assert set(report["axes"]) == {"ffn", "qk", "vo", "heads", "residual"}
     assert written[out / "generation_config.json"] == original[Path(llama, "generation_config.json")]
     assert written[out / "report.png"].startswith(b"\x89PNG")

@@ -5,6 +5,7 @@ import torch
 
 from gaugelasso import GaugeLasso, Job, Schedule, Target, Transformer, compact, from_transformers, train
 from gaugelasso.adam import FlatAdam, FusedAdam
+from gaugelasso.report import as_graph
 from gaugelasso.training import mixed_precision
 from tests.gaugelasso import tiny
 
@@ -66,6 +67,16 @@ def test_odd_widths_give_the_cpus_outputs_in_bf16(family):
     assert (got - wanted).norm() < 0.05 * wanted.norm()
 
 
+def test_a_timed_graph_computes_the_pass_without_calling_it_again():
+    model, tokens, outputs = from_transformers(tiny.pretrained("bert")).cuda(), tiny.tokens().cuda(), []
+    replay = as_graph(lambda batch: outputs.append(model(batch)), tokens)
+    wanted, captured = outputs
+    captured.zero_()
+    replay()
+    assert len(outputs) == 2
+    torch.testing.assert_close(captured, wanted)
+
+
 @pytest.mark.parametrize(("family", "export"), [("llama", "native"), ("qwen3", "stock"), ("bert", "native")])
 def test_the_whole_job_runs_on_the_gpu(tmp_path, family, export):
     text = tmp_path / "text.jsonl"
@@ -76,5 +87,6 @@ def test_the_whole_job_runs_on_the_gpu(tmp_path, family, export):
     )
     assert report["measured_on"]["device"] == torch.cuda.get_device_name()
     assert report["fma_kept"] <= 0.7
+    assert min(report[side]["graph_latency_ms"] for side in ("before", "after")) > 0
     recovery = [entry["loss"] for entry in report["history"] if entry["phase"] == "recover"]
     assert recovery[-1] < recovery[0]
