@@ -44,6 +44,7 @@ def options_of(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--answer", type=int, default=32, help="mean tokens generated")
     parser.add_argument("--chunk-tokens", type=int, nargs="+", default=[512])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer-rounds", type=int, help="fewer for transformers, whose rounds can be long")
     parser.add_argument(
         "--clock", choices=CLOCKS, default="wall", help="cpu: one thread's own time, for a busy machine"
     )
@@ -86,7 +87,7 @@ def row(runs: list[Run], reference: list[Run]) -> str:
     speeds = [each.throughput for each in runs]
     p50, p99 = np.percentile([gap * 1000 for each in runs for gap in each.gaps], [50, 99])
     same = [
-        a == b for x, y in zip(runs, reference, strict=True) for a, b in zip(x.tokens, y.tokens, strict=True)
+        a == b for x, y in zip(runs, reference, strict=False) for a, b in zip(x.tokens, y.tokens, strict=True)
     ]
     speed = f"{statistics.median(speeds):.1f} ({min(speeds):.1f} to {max(speeds):.1f})"
     joules = sum(each.joules for each in runs) / sum(len(answer) for each in runs for answer in each.tokens)
@@ -96,7 +97,7 @@ def row(runs: list[Run], reference: list[Run]) -> str:
 
 
 def measure(
-    contender: Any, lengths: list[int], chunk: int, vocabulary: int, options: argparse.Namespace
+    name: str, contender: Any, lengths: list[int], chunk: int, vocabulary: int, options: argparse.Namespace
 ) -> list[Run]:
     device = choose_device(options.device)
     rounds = [requests_of(lengths, options.answer, vocabulary, seed) for seed in range(options.rounds)]
@@ -104,6 +105,8 @@ def measure(
     longest = [max(rank) for rank in zip(*sizes, strict=True)][-options.clients :]
     # On a GPU, every engine first captures and compiles for the load's own shapes.
     warm_up = (lengths, options.answer) if device.type == "cuda" else ([4] * options.clients, 2)
+    if name == "transformers":
+        rounds = rounds[: options.peer_rounds]
     gc.collect()
     torch.cuda.empty_cache()
     with contender(longest, chunk) as driver, frozen_heap():
@@ -125,7 +128,7 @@ def main(arguments: list[str] | None = None) -> None:
     for label, chunk in product(options.loads, options.chunk_tokens):
         reference = None
         for name, contender in contenders.items():
-            runs = measure(contender, loads[label], chunk, vocabulary, options)
+            runs = measure(name, contender, loads[label], chunk, vocabulary, options)
             reference = reference or runs
             print(f"| {label} | {chunk} | {name} | {row(runs, reference)} |", flush=True)
 

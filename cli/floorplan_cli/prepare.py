@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from floorplan_core.workload_status import CompactionProgress, PreparedModel
-from gaugelasso.errors import GaugeLassoError, InputError
+from gaugelasso.errors import ExportError, GaugeLassoError, InputError
 
 RESULTS = "floorplan"
 # Part of every result's name. Stored results are found again only while names stay the same.
@@ -99,6 +99,7 @@ def prepare(options: argparse.Namespace, show: Callable[[CompactionProgress], No
     path = result_name(source=source, data=content_hash(options.data), **settings)
 
     import torch
+    from safetensors import SafetensorError
 
     from gaugelasso import Job, Progress, compact
 
@@ -116,6 +117,10 @@ def prepare(options: argparse.Namespace, show: Callable[[CompactionProgress], No
     except InputError as error:
         if isinstance(error.__cause__, torch.OutOfMemoryError):
             raise InputError("the GPU ran out of memory; raise compaction.partition.memory") from error
+        raise
+    except ExportError as error:
+        if isinstance(error.__cause__, OSError | SafetensorError):  # The latter wraps a full disk too.
+            raise TryAgain(str(error)) from error
         raise
     figures = {key: report[key] for key in ("fma_kept", "loss_increase", "speedup")}
     return PreparedModel(path=path, commit=commit, **figures)

@@ -46,8 +46,9 @@ def serving_copy(model: Any, device: torch.device) -> Any:
 def as_graph(forward: Callable[[Tensor], object], batch: Tensor) -> Callable[[], None]:
     """A pass that takes only the GPU's time, where Python may launch kernels more slowly than they run."""
     replay = partial(Replayed(forward), batch)
-    for _ in ("warm", "capture"):
-        replay()
+    replay()
+    torch.cuda.empty_cache()  # A capture can neither use cached memory nor free it.
+    replay()
     return replay
 
 

@@ -22,7 +22,7 @@ from floorplan_operator.templates import MOUNTS, PROGRESS_PORT
 
 # The exit codes of `gaugelasso compact` that another attempt would only repeat.
 _QUALITY_GATE = 3
-_HOPELESS = (2, _QUALITY_GATE, 4, 5, 6)
+_HOPELESS = (2, _QUALITY_GATE, 4, 5, 6, 8)
 _POLL_LIMITS_S = 2.0, 30.0
 
 

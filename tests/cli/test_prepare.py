@@ -1,5 +1,6 @@
 """The compaction pod's program, run in this process on tiny models."""
 
+import errno
 import json
 import os
 import subprocess
@@ -59,6 +60,21 @@ def test_missing_data_is_named_with_the_code_that_stops_retries(compact, tmp_pat
     code, message = compact(f"--data={tmp_path / 'absent'}")
     assert code == 2
     assert "absent does not exist" in message
+
+
+def test_a_full_disk_is_tried_again_and_a_wrong_export_is_not(compact, monkeypatch):
+    from gaugelasso import export
+
+    def fill_the_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "to_transformers", fill_the_disk)
+        code, message = compact()
+    assert (code, "No space left" in message) == (75, True)
+    monkeypatch.setattr(export, "difference", lambda *_: 1.0)
+    code, message = compact()
+    assert (code, "differs from the trained model" in message) == (8, True)
 
 
 def test_results_keep_the_names_that_release_0_1_gave_them():

@@ -91,6 +91,14 @@ def test_each_family_is_compacted_into_an_export_that_opens(command, tmp_path, o
     )
 
 
+@pytest.mark.usefixtures("quick_report")
+def test_a_terminal_gets_a_bar_in_place_of_log_lines(command, llama, monkeypatch):
+    for name, value in {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    code, said = command(llama)
+    assert (code, "━" in said, "20/20" in said, "step 20/20" in said) == (0, True, True, False)
+
+
 def test_the_report_gives_the_figures_and_a_repeated_command_changes_nothing(command, llama, out):
     original = contents(llama)
     code, said = command(llama)

@@ -166,6 +166,16 @@ def test_a_killed_attempt_is_followed_by_another_and_a_report_that_escapes_the_c
     assert not corner.pods("chat")
 
 
+def test_a_failed_disk_brings_another_attempt_and_a_wrong_export_does_not(corner, claim):
+    corner.add_node()
+    claim()
+    corner.create("chat", template=None, model=model())
+    first = end(corner, attempt(corner), 75, "No space left on device")
+    last = end(corner, attempt(corner, after=first), 8, "the export differs")
+    corner.condition("chat", "Compacted", "PreparationFailed", "the export differs")
+    assert [pod["metadata"]["uid"] for pod in attempts(corner)] == [last["metadata"]["uid"]]
+
+
 def test_an_own_image_gets_the_stock_export_and_a_claim_for_one_node_is_reported(corner, claim):
     corner.add_node("a")
     corner.add_node("b")
