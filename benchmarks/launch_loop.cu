@@ -11,7 +11,7 @@ static double seconds()
 
 int main()
 {
-    const int launches = 100000;
+    const int launches = 30000;
     nothing<<<1, 1>>>();
     cudaDeviceSynchronize();
     double first = seconds();

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
 
 from floorplan_cli.host import Host
 from floorplan_core.workload import Partition
@@ -60,11 +60,21 @@ def library(runs: int) -> dict[str, object]:
                 first, each = map(float, subprocess.check_output(program, env=modes[mode]).split())
                 starts[mode].append(1000 * (first - began))
                 launches[mode].append(each)
-    return {mode: {"start_ms": _spread(starts[mode]), "launch_us": _spread(launches[mode])} for mode in modes}
+    added = [100 * (ours / plain - 1) for plain, ours in zip(*launches.values(), strict=True)]
+    return {
+        **{mode: {"start_ms": _spread(starts[mode]), "launch_us": _spread(launches[mode])} for mode in modes},
+        "added_percent": {
+            "mean": round(fmean(added), 2),
+            "standard_error": round(stdev(added) / runs**0.5, 2),
+        },
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=10)
-    runs = parser.parse_args().runs
-    print(json.dumps({"probe": probes(runs), "library": library(runs)}))
+    parser.add_argument("--pairs", type=int, default=50, help="of launch loops, which vary by a few percent")
+    options = parser.parse_args()
+    if options.runs < 1 or options.pairs < 2:
+        parser.error("it needs at least one run and two pairs")
+    print(json.dumps({"probe": probes(options.runs), "library": library(options.pairs)}))

@@ -33,9 +33,9 @@ LEARNING_RATE, WEIGHT_DECAY = 5e-3, 0.05
 HELD_OUT_ROWS = 8192
 
 
-def design(layers: int, width: int, ffn: int | None = None) -> Spec:
-    """Heads that span the width. By default the FFN takes all that the budget leaves."""
-    layer = Layer(heads=width // HEAD_SIZE, qk=HEAD_SIZE, vo=HEAD_SIZE, ffn=0)
+def design(layers: int, width: int, ffn: int | None = None, heads: int | None = None) -> Spec:
+    """By default the heads span the width, and the FFN takes all that the budget leaves."""
+    layer = Layer(heads=heads or width // HEAD_SIZE, qk=HEAD_SIZE, vo=HEAD_SIZE, ffn=0)
     spec = Spec(
         inputs=SYMBOLS,
         outputs=SYMBOLS,
@@ -51,7 +51,8 @@ def design(layers: int, width: int, ffn: int | None = None) -> Spec:
 
 
 HAND = {"shallow": design(2, 80), "medium": design(4, 64), "deep": design(6, 48)}
-LARGE = design(5, 80, 144)
+LARGE = design(6, 72, 112, heads=3)
+"""Chosen, with the steps of `Run.compacted`, on seed 3."""
 
 
 def loss(model: Transformer, batch: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ class Run:
         schedule = plain(int(self.allowance / spec.fma(CONTEXT)), self.learning_rate, WEIGHT_DECAY)
         return self._judged(finish(self._start(spec, schedule), loss, self.batches))
 
-    def compacted(self, *, learn: int = 2000, pressure: int = 2000, large: Spec = LARGE) -> Result:
+    def compacted(self, *, learn: int = 1000, pressure: int = 2000, large: Spec = LARGE) -> Result:
         schedule = replace(
             plain(10**6, self.learning_rate, WEIGHT_DECAY),
             learn_steps=self.options.steps(learn),
@@ -105,7 +106,7 @@ class Run:
 
     def cut_to(self, shape: Spec, *, learn: int) -> Result:
         """Post-hoc pruning that is spared finding a shape: the ranking only chooses within each axis."""
-        large = replace(LARGE, layers=LARGE.layers[: len(shape.layers)])
+        large = design(len(shape.layers), 80, 144)
         lasso = self._start(
             large,
             replace(plain(10**6, self.learning_rate, WEIGHT_DECAY), learn_steps=self.options.steps(learn)),
@@ -123,6 +124,7 @@ def tasks(options: Options) -> Tasks:
     routes = {
         "gaugelasso": Run.compacted,
         "posthoc-global": partial(Run.compacted, learn=3000, pressure=0),
+        "posthoc-early": partial(Run.compacted, pressure=0),
         "posthoc-medium": partial(Run.cut_to, shape=HAND["medium"], learn=3000),
         **{f"hand-{name}": partial(Run.from_scratch, spec=spec) for name, spec in HAND.items()},
     }

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from benchmarks.compaction import datasets
-from benchmarks.compaction.harness import Options, Result, Tasks, describe, finish, plain, watch
-from gaugelasso import GaugeLasso, Job, Target, compact, data, from_transformers, load, save
+from benchmarks.compaction.harness import Options, Result, Tasks, describe, finish, keep, plain, watch
+from gaugelasso import GaugeLasso, Job, Target, Transformer, compact, data, from_transformers, load, save
 from gaugelasso.distillation import distillation_loss, quality
 from gaugelasso.export import run
 from gaugelasso.report import as_graph, latencies_ms, serving_copy
@@ -158,9 +158,10 @@ def latency(options: Options) -> Result:
     device, original = torch.device(options.device), open_source(options.minilm).model
     models = {"original-transformers": original, "original-native": from_transformers(original)}
     for folder in sorted(path.parent for path in options.out.glob("models/*/model.safetensors")):
-        native = (folder / "gaugelasso.json").exists()
-        models[folder.name] = load(folder) if native else transformers.AutoModel.from_pretrained(folder)
+        ours = (folder / "gaugelasso.json").exists()
+        models[folder.name] = load(folder) if ours else transformers.AutoModel.from_pretrained(folder)
     models = {name: serving_copy(model, device) for name, model in models.items()}
+    native = {name: partial(run, model) for name, model in models.items() if isinstance(model, Transformer)}
     result = {}
     for count in (1, 256, 2048) if options.device == "cuda" else (1, 16):
         tokens = torch.randint(1000, 30000, (count, CONTEXT), device=device)
@@ -169,6 +170,11 @@ def latency(options: Options) -> Result:
             calls, device, seconds=0.4 if options.device == "cuda" else 20
         )
         if options.device == "cuda":
-            graphs = {name: as_graph(partial(run, model), tokens) for name, model in models.items()}
+            graphs = {name: as_graph(call, tokens) for name, call in native.items()}
             result[f"{count}x{CONTEXT}, as a graph"] = latencies_ms(graphs, device, seconds=0.4)
+    if options.device == "cuda":
+        keep(result)
+        tokens = tokens[:256].clone()
+        graphs = {name: as_graph(torch.compile(call, dynamic=False), tokens) for name, call in native.items()}
+        result[f"256x{CONTEXT}, compiled, as a graph"] = latencies_ms(graphs, device, seconds=0.4)
     return result
