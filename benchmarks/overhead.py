@@ -40,10 +40,10 @@ def probes(runs: int) -> dict[str, object]:
     }
 
 
-def library(runs: int) -> dict[str, object]:
+def library(runs: int, sms: int) -> dict[str, object]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        Host().reserve(Partition(sms=32, memory="4Gi"), "loop") as held,
+        Host().reserve(Partition(sms=sms, memory="4Gi"), "loop") as held,
     ):
         program, target = Path(folder, "loop"), held.gpu.compute_capability.replace(".", "")
         subprocess.run(
@@ -77,4 +77,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.runs < 1 or options.pairs < 2:
         parser.error("it needs at least one run and two pairs")
-    print(json.dumps({"probe": probes(options.runs), "library": library(options.pairs)}))
+    result = {"probe": probes(options.runs), "library": library(options.pairs, 32)}
+    # A tenant with every SM goes through the same wrappers, and gets no green context.
+    result["library_on_a_whole_gpu"] = library(options.pairs, len(Host().gpus()[0].sides()))
+    print(json.dumps(result))
