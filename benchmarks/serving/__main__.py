@@ -87,7 +87,7 @@ def row(runs: list[Run], reference: list[Run]) -> str:
     speeds = [each.throughput for each in runs]
     p50, p99 = np.percentile([gap * 1000 for each in runs for gap in each.gaps], [50, 99])
     same = [
-        a == b for x, y in zip(runs, reference, strict=False) for a, b in zip(x.tokens, y.tokens, strict=True)
+        a == b for x, y in zip(runs, reference, strict=True) for a, b in zip(x.tokens, y.tokens, strict=True)
     ]
     speed = f"{statistics.median(speeds):.1f} ({min(speeds):.1f} to {max(speeds):.1f})"
     joules = sum(each.joules for each in runs) / sum(len(answer) for each in runs for answer in each.tokens)
@@ -97,7 +97,7 @@ def row(runs: list[Run], reference: list[Run]) -> str:
 
 
 def measure(
-    name: str, contender: Any, lengths: list[int], chunk: int, vocabulary: int, options: argparse.Namespace
+    contender: Any, lengths: list[int], chunk: int, vocabulary: int, timed: slice, options: argparse.Namespace
 ) -> list[Run]:
     device = choose_device(options.device)
     rounds = [requests_of(lengths, options.answer, vocabulary, seed) for seed in range(options.rounds)]
@@ -105,13 +105,12 @@ def measure(
     longest = [max(rank) for rank in zip(*sizes, strict=True)][-options.clients :]
     # On a GPU, every engine first captures and compiles for the load's own shapes.
     warm_up = (lengths, options.answer) if device.type == "cuda" else ([4] * options.clients, 2)
-    if name == "transformers":
-        rounds = rounds[: options.peer_rounds]
     gc.collect()
     torch.cuda.empty_cache()
     with contender(longest, chunk) as driver, frozen_heap():
         run(driver, requests_of(*warm_up, vocabulary, 0, other_tokens=True), options.clients)
-        return [run(driver, each, options.clients, CLOCKS[options.clock], meter(device)) for each in rounds]
+        clock = CLOCKS[options.clock]
+        return [run(driver, each, options.clients, clock, meter(device)) for each in rounds[timed]]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -128,9 +127,10 @@ def main(arguments: list[str] | None = None) -> None:
     for label, chunk in product(options.loads, options.chunk_tokens):
         reference = None
         for name, contender in contenders.items():
-            runs = measure(name, contender, loads[label], chunk, vocabulary, options)
+            timed = slice(options.peer_rounds if name == "transformers" else None)
+            runs = measure(contender, loads[label], chunk, vocabulary, timed, options)
             reference = reference or runs
-            print(f"| {label} | {chunk} | {name} | {row(runs, reference)} |", flush=True)
+            print(f"| {label} | {chunk} | {name} | {row(runs, reference[timed])} |", flush=True)
 
 
 if __name__ == "__main__":
