@@ -10,11 +10,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from itertools import cycle, islice, permutations
 from pathlib import Path
 from statistics import fmean, median, stdev
+from typing import Literal
 
 from floorplan_cli.host import Host
 from floorplan_core.workload import Partition
+
+_PLAIN = "plain MPS"
 
 
 def _spread(values: list[float]) -> dict[str, float]:
@@ -40,34 +45,51 @@ def probes(runs: int) -> dict[str, object]:
     }
 
 
-def library(runs: int, sms: int) -> dict[str, object]:
+def _instructions(command: list[str], environment: dict[str, str]) -> dict[str, float]:
+    """The CPU instructions of one launch in each file: the median of five processes."""
+    traces = [subprocess.check_output([*command, "count"], env=environment, text=True) for _ in range(5)]
+    counts = [Counter(Path(line).name for line in trace.splitlines()) for trace in traces]
+    return {name: median(count[name] for count in counts) for name in counts[0]}
+
+
+def _added_percent(launches: list[float], plain: list[float]) -> dict[str, float]:
+    added = [100 * (ours / theirs - 1) for ours, theirs in zip(launches, plain, strict=True)]
+    return {"mean": round(fmean(added), 2), "standard_error": round(stdev(added) / len(added) ** 0.5, 2)}
+
+
+def library(runs: int, sms: int | Literal["all"]) -> dict[str, object]:
     with (
         tempfile.TemporaryDirectory() as folder,
         Host().reserve(Partition(sms=sms, memory="4Gi"), "loop") as held,
     ):
-        program, target = Path(folder, "loop"), held.gpu.compute_capability.replace(".", "")
+        program, target = f"{folder}/loop", held.gpu.compute_capability.replace(".", "")
         subprocess.run(
             ["nvcc", f"-arch=sm_{target}", Path(__file__).with_name("launch_loop.cu"), "-o", program],
             check=True,
         )
-        modes = {"plain MPS": held.environment() | {"LD_PRELOAD": ""}, "Floorplan": held.environment()}
-        subprocess.check_output(program, env=modes["plain MPS"])  # starts the MPS server
+        plain = held.environment() | {"LD_PRELOAD": ""}
+        modes = {_PLAIN: ([program], plain), "Floorplan": ([program], held.environment())}
+        if sms != "all":
+            modes["own green context"] = ([program, "green"], plain)
+        subprocess.check_output(program, env=plain)  # starts the MPS server
         starts: dict[str, list[float]] = {mode: [] for mode in modes}
         launches: dict[str, list[float]] = {mode: [] for mode in modes}
-        for run in range(runs):
-            for mode in sorted(modes, reverse=run % 2 == 1):
+        for order in islice(cycle(permutations(modes)), runs):
+            for mode in order:
+                command, environment = modes[mode]
                 began = time.monotonic()
-                first, each = map(float, subprocess.check_output(program, env=modes[mode]).split())
+                first, each = map(float, subprocess.check_output(command, env=environment).split())
                 starts[mode].append(1000 * (first - began))
                 launches[mode].append(each)
-    added = [100 * (ours / plain - 1) for plain, ours in zip(*launches.values(), strict=True)]
-    return {
-        **{mode: {"start_ms": _spread(starts[mode]), "launch_us": _spread(launches[mode])} for mode in modes},
-        "added_percent": {
-            "mean": round(fmean(added), 2),
-            "standard_error": round(stdev(added) / runs**0.5, 2),
-        },
-    }
+        return {
+            mode: {
+                "start_ms": _spread(starts[mode]),
+                "launch_us": _spread(launches[mode]),
+                "added_percent": _added_percent(launches[mode], launches[_PLAIN]),
+                "instructions": _instructions(*modes[mode]),
+            }
+            for mode in modes
+        }
 
 
 if __name__ == "__main__":
@@ -79,5 +101,5 @@ if __name__ == "__main__":
         parser.error("it needs at least one run and two pairs")
     result = {"probe": probes(options.runs), "library": library(options.pairs, 32)}
     # A tenant with every SM goes through the same wrappers, and gets no green context.
-    result["library_on_a_whole_gpu"] = library(options.pairs, len(Host().gpus()[0].sides()))
+    result["library_on_a_whole_gpu"] = library(options.pairs, "all")
     print(json.dumps(result))

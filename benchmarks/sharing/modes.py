@@ -21,6 +21,8 @@ class Layout:
     sms: int
     cluster_size: int
     percentage: int
+    neighbours_traffic: str = "Full"
+    """The `memoryTraffic` of every Floorplan tenant but the first."""
 
 
 class Tenant:
@@ -35,6 +37,7 @@ class Tenant:
             variables["BENCHMARK_DRIVER_GROUP"] = f"{layout.sms}:{index}"
         elif mode == "Floorplan":
             partition = [f"--sms={layout.sms}", f"--cluster-size={layout.cluster_size}", "--memory=12Gi"]
+            partition += [f"--memory-traffic={layout.neighbours_traffic}"] if index else []
             command = [sys.executable, "-m", "floorplan_cli", "run", *partition, "--gpu=0", "--", *command]
         self._process = subprocess.Popen(
             command, env=os.environ | variables, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE

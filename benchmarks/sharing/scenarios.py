@@ -1,6 +1,6 @@
 """Who runs beside whom. The first tenant is the one whose latency counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.sharing.modes import MODES, Layout
 
@@ -43,6 +43,15 @@ SCENARIOS = {
                 for first in ("gemm", "copy")
                 for others in (IDLE, *_PROFILES)
             ),
+        ),
+    ),
+    "4x32-paced": Scenario(
+        replace(_FOUR, neighbours_traffic="Paced"),
+        (
+            Case("decode", "copy", 5, _RIVALS),
+            Case("decode-1b", "copy", 1.2, _RIVALS),
+            # What pacing costs neighbours of other kinds.
+            *(Case("decode", others, 0.6, _RIVALS) for others in ("gemm", "decode", "prefill", "encoder")),
         ),
     ),
     "3x40": Scenario(

@@ -16,7 +16,7 @@ from floorplan.mps import PIPE_VARIABLE, Daemon
 from floorplan.payload import PRELOAD_LIBRARY
 from floorplan.probecache import ProbeCache
 from floorplan_core.errors import FloorplanError
-from floorplan_core.names import POD_UID_VARIABLE, topology_name
+from floorplan_core.names import MEMORY_TRAFFIC_VARIABLE, POD_UID_VARIABLE, topology_name
 from floorplan_core.placement import Fleet, Shortfall
 from floorplan_core.summary import topology_status
 from floorplan_core.topology import GPUTopology, LedgerEntry, Share, TopologySpec
@@ -44,6 +44,7 @@ class Reservation:
     daemon: Daemon
     lock: int
     """A descriptor that holds the slot. Pass it on, so that the SMs stay taken if this process is killed."""
+    memory_traffic: str = "Full"
 
     def environment(self) -> dict[str, str]:
         """This process's variables, with what confines a command and its children."""
@@ -57,6 +58,7 @@ class Reservation:
             "LD_PRELOAD": ":".join(preload),
             SLOT_VARIABLE: str(self.slot),
             POD_UID_VARIABLE: self.slot.name,
+            MEMORY_TRAFFIC_VARIABLE: self.memory_traffic,
             PIPE_VARIABLE: str(self.daemon.pipe),
             # An MPS client counts from its daemon's GPUs, and the daemon has one.
             "CUDA_VISIBLE_DEVICES": "0",
@@ -105,7 +107,7 @@ class Host:
             placement = fleet.choose(partition, ("", ""))
             if isinstance(placement, Shortfall):
                 raise NoRoom(placement.message)
-            reservation = self._occupy(placement.gpu.spec, placement.share, name)
+            reservation = self._occupy(placement.gpu.spec, placement.share, name, partition.memory_traffic)
         try:
             with self._exclusive():
                 if reservation.daemon.start():
@@ -115,7 +117,7 @@ class Host:
             os.close(reservation.lock)
             self._tidy(reservation.gpu)
 
-    def _occupy(self, gpu: TopologySpec, share: Share, name: str) -> Reservation:
+    def _occupy(self, gpu: TopologySpec, share: Share, name: str, memory_traffic: str) -> Reservation:
         owner = uuid.uuid4().hex
         slot = self.root / "slots" / gpu.uuid / owner
         write_assignment(slot, Assignment.of(gpu, share, owner))
@@ -132,7 +134,7 @@ class Host:
         (slot / _ENTRY_FILE).write_text(json.dumps({"version": _ENTRY_VERSION, "entry": entry.wire()}))
         lock = os.open(slot / LOCK_FILE, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_SH)
-        return Reservation(gpu, share, slot, self.daemon(gpu), lock)
+        return Reservation(gpu, share, slot, self.daemon(gpu), lock, memory_traffic)
 
     def _tidy(self, gpu: TopologySpec) -> None:
         daemon = self.daemon(gpu)

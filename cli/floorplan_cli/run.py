@@ -16,12 +16,17 @@ def run(
     affinity: Annotated[str, typer.Option(help="Spread or OneSide.")] = "Spread",
     profile: Annotated[str, typer.Option(help="Balanced, Compute or Bandwidth.")] = "Balanced",
     gpu: GpuIndex = None,
+    memory_traffic: Annotated[
+        str, typer.Option(help="Full, or Paced to shorten the neighbours' waits for memory.")
+    ] = "Full",
 ) -> None:
     """Run CMD on SMs of its own on this host, and exit as it does.
 
     Concurrent calls by one user get disjoint SMs. MPS starts with the first and stops with the last.
     """
-    partition = partition_of(sms, memory, cluster_size, affinity=affinity, profile=profile)
+    partition = partition_of(
+        sms, memory, cluster_size, affinity=affinity, profile=profile, memoryTraffic=memory_traffic
+    )
 
     from floorplan_cli.host import Host
     from floorplan_cli.tenant import exit_status, tenant

@@ -15,6 +15,8 @@ COMPACTION_LABEL = f"{GROUP}/compaction-for"
 
 # Set from the downward API by the operator; the preload library compares it with its assignment file.
 POD_UID_VARIABLE = "FLOORPLAN_POD_UID"
+# The preload library reads `partition.memoryTraffic` from this.
+MEMORY_TRAFFIC_VARIABLE = "FLOORPLAN_MEMORY_TRAFFIC"
 
 # MPS serves at most this many clients on one GPU.
 MAX_TENANTS_PER_GPU = 48

@@ -115,6 +115,9 @@ class Partition(Model):
     keeps them on one side, or the replica waits."""
     profile: Profile = "Balanced"
     """What the workload is bound by. Bandwidth replicas are kept on different GPUs where there is room."""
+    memory_traffic: Literal["Full", "Paced"] = "Full"
+    """Paced keeps fewer memory reads in flight. That slows this workload's streaming kernels a little, and
+    shortens its neighbours' waits for memory. Ignored on a whole GPU."""
     container: str | None = Field(default=None, min_length=1, max_length=63)
     """The container that gets the partition. Needed when there are several; the others see no GPU."""
 

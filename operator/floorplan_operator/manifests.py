@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from floorplan_core import names
 from floorplan_core.kube import Object
-from floorplan_core.workload import SERVER_CONTAINER
+from floorplan_core.workload import SERVER_CONTAINER, Partition
 from floorplan_operator.nodes import HOSTNAME_LABEL, REQUIRED
 from floorplan_operator.records import (
     PLACEHOLDER,
@@ -42,7 +42,7 @@ def pod_for(
     for container in (*spec["containers"], *(spec.get("initContainers") or [])):
         container["env"] = [*(container.get("env") or [])]
         if container is main and gpu_index is not None:
-            _give_gpu(container, gpu_index)
+            _give_gpu(container, gpu_index, workload.spec.partition)
         else:
             # CUDA images set this to `all`, which the container toolkit obeys.
             container["env"].append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
@@ -59,9 +59,11 @@ def pod_for(
     return _pod(workload, name, labels, annotations, spec)
 
 
-def _give_gpu(container: Object, gpu_index: int) -> None:
+def _give_gpu(container: Object, gpu_index: int, partition: Partition) -> None:
     source = {"fieldRef": {"fieldPath": "metadata.uid"}}
     container["env"].append({"name": names.POD_UID_VARIABLE, "valueFrom": source})
+    if partition.memory_traffic != "Full":
+        container["env"].append({"name": names.MEMORY_TRAFFIC_VARIABLE, "value": partition.memory_traffic})
     if container.get("envFrom"):
         # A ConfigMap could point the preload library at an assignment of the tenant's own making.
         container["env"].append({"name": "FLOORPLAN_SLOT", "value": "/run/floorplan/slot"})

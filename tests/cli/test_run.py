@@ -85,6 +85,13 @@ def test_the_command_gets_its_arguments_its_own_preload_and_a_slot_and_gives_its
     assert (len(assignment.sms), assignment.memory_bytes) == (32, 8 << 30)
 
 
+@pytest.mark.parametrize(("options", "seen"), [((), "Full"), (("--memory-traffic", "Paced"), "Paced")])
+def test_the_flag_alone_decides_whether_a_command_is_paced(host, monkeypatch, options, seen):
+    monkeypatch.setenv("FLOORPLAN_MEMORY_TRAFFIC", "Paced")
+    check = f'test "$FLOORPLAN_MEMORY_TRAFFIC" = {seen}'
+    assert floorplan(*RUN, *options, "--", "sh", "-c", check).code == 0
+
+
 def test_concurrent_reservations_are_disjoint_and_probe_once(host, card):
     barrier, shares = threading.Barrier(8, timeout=60), []
 

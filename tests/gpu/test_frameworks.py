@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from floorplan_core.names import MEMORY_TRAFFIC_VARIABLE
 from floorplan_core.topology import Share
 from tests.gpu.support import Talker, python, share_of
 
@@ -42,17 +43,21 @@ def commands(native):
     }
 
 
-@pytest.fixture(scope="module", params=[8, 2], ids=["aligned", "pairs"])
+@pytest.fixture(
+    scope="module", params=[(8, "Full"), (2, "Full"), (2, "Paced")], ids=["aligned", "pairs", "paced"]
+)
 def outcomes(request, gpu, confine, native):
     """For each program: whether it finished while its own SMs were held, and while the others were."""
-    share = share_of(gpu, 24, request.param)
+    cluster_size, traffic = request.param
+    share = share_of(gpu, 24, cluster_size)
     rest = [i for i, pair in enumerate(gpu.splits.fine) if pair[0] not in share.sms]
     outside = Share(
         split="fine", groups=rest, sms=sorted(gpu.sides().keys() - share.sms), memory_bytes=2 << 30
     )
     with ExitStack() as stack:
         programs = {
-            name: stack.enter_context(Talker(line, confine(share))) for name, line in commands(native).items()
+            name: stack.enter_context(Talker(line, confine(share) | {MEMORY_TRAFFIC_VARIABLE: traffic}))
+            for name, line in commands(native).items()
         }
         holders = [
             (stack.enter_context(Talker(python("holder.py"), confine(s))), len(s.sms))
@@ -92,10 +97,13 @@ def test_a_program_is_right_and_runs_on_its_own_sms_alone(outcomes, name):
     assert outcomes[name] == [False, True], str(outcomes[name])
 
 
-@pytest.mark.parametrize("cluster_size", [8, 2])
+@pytest.mark.parametrize(("cluster_size", "traffic"), [(8, "Full"), (2, "Full"), (8, "Paced")])
 @pytest.mark.parametrize("kind", ["cooperative", "barrier"])
-def test_a_grid_wide_barrier_sized_from_the_sm_count_is_passed(gpu, confine, native, kind, cluster_size):
-    with Talker([native / "runtime_api", kind], confine(share_of(gpu, 40, cluster_size))) as program:
+def test_a_grid_wide_barrier_sized_from_the_sm_count_is_passed(
+    gpu, confine, native, kind, cluster_size, traffic
+):
+    environment = confine(share_of(gpu, 40, cluster_size)) | {MEMORY_TRAFFIC_VARIABLE: traffic}
+    with Talker([native / "runtime_api", kind], environment) as program:
         assert program.hear() == "ready"
 
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from floorplan.payload import VERIFY_SCRIPT
+from floorplan_core.names import MEMORY_TRAFFIC_VARIABLE
 from tests.gpu.support import share_of
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +38,12 @@ def test_every_size_gives_right_results(gpu, confine):
     sizes += [(sms, 2) for sms in PAIR_SIZES if sms < len(gpu.sides())] + [("all", 8)]
     results = sweep({size: confine(share_of(gpu, *size)) for size in sizes})
     assert {size: failed for size, failed in results.items() if failed} == {}
+
+
+def test_paced_partitions_give_right_results(gpu, confine):
+    sizes = [(24, 8), (40, 8), (104, 8), (12, 2), (32, 2)]
+    paced = {size: confine(share_of(gpu, *size)) | {MEMORY_TRAFFIC_VARIABLE: "Paced"} for size in sizes}
+    assert sweep(paced) == {size: [] for size in sizes}
 
 
 def test_verify_fails_under_the_mps_percentages_that_are_known_to_be_bad(gpu, under_mps):

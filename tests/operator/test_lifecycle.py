@@ -60,6 +60,13 @@ def test_only_the_chosen_container_gets_the_gpu_and_the_scheduler_binds_the_pod(
     corner.wait(lambda: corner.events(pod["metadata"]["name"], "Scheduled"), "the scheduler's event")
 
 
+def test_a_paced_workloads_gpu_container_is_told_so(corner):
+    corner.add_node()
+    corner.running("copier", partition={"memoryTraffic": "Paced"})
+    (pod,) = corner.pods("copier")
+    assert pod["spec"]["containers"][0]["env"][-1] == {"name": "FLOORPLAN_MEMORY_TRAFFIC", "value": "Paced"}
+
+
 def test_workloads_of_different_sizes_share_a_gpu_to_its_last_sm(corner):
     corner.add_node()
     corner.running("small", sms=12, partition={"clusterSize": 2})

@@ -8,7 +8,7 @@
 
 #include "../../runtime/floorplan/preload/driver.h"
 
-static CUcontext current;
+static CUcontext current, below;
 static uint64_t next_key = 1ull << 32, pool_bytes, next_stream = 10, recorded;
 
 #define SUCCEEDS(name, ...) CUresult name(__VA_ARGS__) { return 0; }
@@ -32,7 +32,9 @@ GIVES(cuDeviceGetAttribute, *value = which == 133 ? !getenv("FAKE_NO_MPS") : 132
 GIVES(cuDevicePrimaryCtxRetain, *context = (CUcontext)132, CUcontext *context, CUdevice device)
 GIVES(cuCtxCreate_v2, *context = current = (CUcontext)132, CUcontext *context, unsigned flags, CUdevice device)
 GIVES(cuCtxSetCurrent, current = context, CUcontext context)
-GIVES(cuCtxPushCurrent_v2, current = context, CUcontext context)
+GIVES(cuCtxPushCurrent_v2, below = current; current = context, CUcontext context)
+GIVES(cuCtxPopCurrent_v2, *context = current; current = below, CUcontext *context)
+GIVES(cuCtxSetCacheConfig, dprintf(2, "context %lu prefers cache %d\n", (uintptr_t)current, preference), int preference)
 GIVES(cuCtxGetCurrent, *context = current, CUcontext *context)
 GIVES(cuDeviceGetDevResource, resource->sm_count = 132, CUdevice device, CUdevResource *resource, int type)
 GIVES(cuGreenCtxGetDevResource, resource->sm_count = (uintptr_t)green, CUgreenCtx green, CUdevResource *resource, int type)

@@ -37,6 +37,18 @@ def test_every_way_into_a_context_leads_to_the_assigned_groups(assign, client, e
     )
 
 
+@pytest.mark.parametrize(
+    ("sms", "traffic", "paced"), [(32, "Paced", 2), (32, "Full", 0), (32, "", 0), ("all", "Paced", 0)]
+)
+def test_each_context_of_a_paced_partition_prefers_the_smallest_l1(assign, client, sms, traffic, paced):
+    assign(sms)
+    process = client(FLOORPLAN_MEMORY_TRAFFIC=traffic)
+    process("cuda.cuInit(0), get(cuda.cuDevicePrimaryCtxRetain, 0)")
+    assert current(process) == 0
+    process("get(cuda.cuCtxCreate_v2, 0, 0)")
+    assert re.findall(r"context (\d+) prefers cache (\d)", process.errors()) == [("32", "1")] * paced
+
+
 def test_green_contexts_of_the_program_are_split_from_its_partition(assign, client):
     assign(24)
     assert client()("cuda.cuInit(0), groups_seen()") == (0, 24)

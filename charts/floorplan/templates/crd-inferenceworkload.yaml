@@ -143,13 +143,21 @@ spec:
                     - Bandwidth
                     type: string
                     default: Balanced
+                  memoryTraffic:
+                    description: Paced keeps fewer memory reads in flight. That slows this workload's streaming
+                      kernels a little, and shortens its neighbours' waits for memory. Ignored on a whole GPU.
+                    enum: &id006
+                    - Full
+                    - Paced
+                    type: string
+                    default: Full
                   container:
                     maxLength: 63
                     minLength: 1
                     type: string
                     description: The container that gets the partition. Needed when there are several; the others
                       see no GPU.
-                required: &id006
+                required: &id007
                 - sms
                 - memory
                 type: object
@@ -564,13 +572,20 @@ spec:
                             enum: *id005
                             type: string
                             default: Balanced
+                          memoryTraffic:
+                            description: Paced keeps fewer memory reads in flight. That slows this workload's streaming
+                              kernels a little, and shortens its neighbours' waits for memory. Ignored on a whole
+                              GPU.
+                            enum: *id006
+                            type: string
+                            default: Full
                           container:
                             maxLength: 63
                             minLength: 1
                             type: string
                             description: The container that gets the partition. Needed when there are several; the
                               others see no GPU.
-                        required: *id006
+                        required: *id007
                         type: object
                       template:
                         type: object

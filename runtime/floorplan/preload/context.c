@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct green {
     CUgreenCtx green;
@@ -19,6 +20,7 @@ static bool splits_itself;    /* the program may have green contexts of its own 
 
 EXPORT CUresult cuDeviceGetDevResource(CUdevice, CUdevResource *, int);
 EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *, CUdevice);
+EXPORT CUresult cuCtxPushCurrent_v2(CUcontext);
 
 static bool whole_gpu(void)
 {
@@ -50,11 +52,25 @@ static CUdevResourceDesc partition(void)
     return descriptor;
 }
 
+/* A read holds room in its SM's L1 cache until memory answers. With the smallest L1, fewer reads stand in the queues
+ * that all tenants share. It is the driver's own hint, and changes no kernel and no launch. */
+static void pace_if_asked(CUcontext context)
+{
+    const char *traffic = getenv("FLOORPLAN_MEMORY_TRAFFIC");
+    if (!traffic || strcmp(traffic, "Paced") != 0)
+        return;
+    MUST(cuCtxPushCurrent_v2, context);
+    MUST(cuCtxSetCacheConfig, CU_FUNC_CACHE_PREFER_SHARED);
+    MUST(cuCtxPopCurrent_v2, &context);
+}
+
 static CUresult make_green(struct green *made)
 {
     CUresult result = DRIVER(cuGreenCtxCreate)(&made->green, partition(), 0, CU_GREEN_CTX_DEFAULT_STREAM);
-    if (result == CUDA_SUCCESS)
+    if (result == CUDA_SUCCESS) {
         MUST(cuCtxFromGreenCtx, &made->context, made->green);
+        pace_if_asked(made->context);
+    }
     return result;
 }
 

@@ -27,6 +27,7 @@ enum {
     CU_DEV_RESOURCE_TYPE_SM = 1,
     CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING = 1,
     CU_EVENT_DISABLE_TIMING = 2,
+    CU_FUNC_CACHE_PREFER_SHARED = 1,
     CU_STREAM_NON_BLOCKING = 1,
     CU_GREEN_CTX_DEFAULT_STREAM = 1,
     CU_GET_PROC_ADDRESS_LEGACY_STREAM = 1,
@@ -74,6 +75,7 @@ CUresult cuDeviceGetUuid_v2(unsigned char uuid[16], CUdevice device);
 CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device);
 CUresult cuCtxGetCurrent(CUcontext *context);
 CUresult cuCtxPopCurrent_v2(CUcontext *context);
+CUresult cuCtxSetCacheConfig(int preference);
 CUresult cuCtxSetFlags(unsigned flags);
 CUresult cuDevSmResourceSplitByCount(CUdevResource *groups, unsigned *count, const CUdevResource *input,
                                      CUdevResource *remainder, unsigned flags, unsigned least);
