@@ -63,10 +63,11 @@ def plot(results: dict[str, Any], path: Path) -> None:
         for key, modes in _cases(results).items()
         if key[1].startswith("decode") and key[2] != "idle"
     }
-    canvas = Canvas(figsize=(11, 9), layout="constrained")
+    rows = (len(cases) + 2) // 3
+    canvas = Canvas(figsize=(12, 1 + 2.6 * rows), layout="constrained")
     canvas.suptitle(f"{results['gpu']['product']}: one point a repeat; lower right is better")
     for index, ((scenario, first, others), modes) in enumerate(cases.items()):
-        axes = canvas.add_subplot((len(cases) + 2) // 3, 3, index + 1)
+        axes = canvas.add_subplot(rows, 3, index + 1)
         for number, (mode, marker) in enumerate(zip(MODES, "sv^Do", strict=True)):
             points = list(map(NEIGHBOURS, modes[mode])), list(map(P99, modes[mode]))
             axes.scatter(*points, marker=marker, color=f"C{number}", alpha=0.7, label=mode)

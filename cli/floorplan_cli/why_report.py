@@ -39,6 +39,7 @@ def report(facts: Facts) -> Iterator[str]:
     else:
         asked = spec.partition
         options = f"clusterSize {asked.cluster_size}, {asked.affinity}, {asked.profile}"
+        options += ", Paced" if asked.memory_traffic == "Paced" else ""
         yield f"Each asks for {asked.sms} SMs and {asked.memory} memory ({options})."
         gpus = _gpu_rows(facts, spec, constraints)
     if not _is_seen(facts):

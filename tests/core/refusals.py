@@ -38,6 +38,7 @@ REFUSED = {
         valid(gpuSelector={"matchExpressions": [{"key": "a", "operator": "In"}]}),
         "need values",
     ),
+    "memoryTraffic Slow": (valid(partition={"memoryTraffic": "Slow"}), "memoryTraffic"),
     "nodeName": (valid(template=template(nodeName="a")), "nodeName may not be set"),
     "no container": (valid(template={"spec": {"containers": []}}), "containers"),
     "two containers": (valid(template=TWO_CONTAINERS), "partition.container must name"),

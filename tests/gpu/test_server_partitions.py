@@ -28,6 +28,8 @@ def listens(port):
 
 def ask(arguments, environment, route, body):
     """One request to a server of its own, which must then stop cleanly. Returns the reply and the log."""
+    for module in ("fastapi", "uvicorn"):
+        pytest.importorskip(module)
     (port,) = free_ports(1)
     command = [*FLOORPLAN, "serve", *arguments, "--name=tiny", f"--port={port}"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE) as server:

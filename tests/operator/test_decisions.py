@@ -108,6 +108,8 @@ def test_the_revision_is_the_one_that_release_0_1_stored_so_an_upgrade_rolls_no_
         ({"replicas": 5, "strategy": {"type": "Recreate"}}, False),
         ({"partition": {"sms": 32, "memory": "16384Mi", "clusterSize": 8}, "gpuSelector": {}}, False),
         ({"partition": {"sms": 32, "memory": "16Gi", "affinity": "OneSide"}}, True),
+        ({"partition": {"sms": 32, "memory": "16Gi", "memoryTraffic": "Full"}}, False),
+        ({"partition": {"sms": 32, "memory": "16Gi", "memoryTraffic": "Paced"}}, True),
         ({"gpuSelector": {"matchLabels": {"a": "b"}}}, True),
         ({"template": {**TEMPLATE, "metadata": {"annotations": {"restartedAt": "now"}}}}, True),
     ],

@@ -5,9 +5,9 @@ from floorplan_core.topology import Profile
 # SLOWDOWN[victim][neighbour]: a step's p99 on 32 SMs of an H100 beside three neighbours of 32 SMs, over its
 # p99 beside idle ones. From benchmarks/sharing, where GEMM, decode and copy stand for the three profiles.
 SLOWDOWN: dict[Profile, dict[Profile, float]] = {
-    "Compute": {"Compute": 1.40, "Balanced": 1.03, "Bandwidth": 2.59},
-    "Balanced": {"Compute": 1.39, "Balanced": 1.44, "Bandwidth": 2.79},
-    "Bandwidth": {"Compute": 1.50, "Balanced": 1.17, "Bandwidth": 2.90},
+    "Compute": {"Compute": 1.45, "Balanced": 1.02, "Bandwidth": 2.67},
+    "Balanced": {"Compute": 1.38, "Balanced": 1.45, "Bandwidth": 2.86},
+    "Bandwidth": {"Compute": 1.49, "Balanced": 1.15, "Bandwidth": 2.87},
 }
 
 
