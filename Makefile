@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
+PIP_ARGS ?=
+WORKERS ?= 2
 FAULTS ?= 200
 SEED ?= 1
 
 # Installing the package builds the preload library and the verify script, so their sources count too.
 INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard runtime/floorplan/preload/*.[ch] runtime/floorplan/verify/*.py)
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_ARGS) --constraint constraints.txt --editable
 
 .PHONY: help venv demo test lint testbed faults release system-packages
 
@@ -21,7 +23,7 @@ demo: $(VENV)/.demo ## Place the examples on a real control plane; needs no GPU 
 
 test: system-packages venv ## Run every check
 	@$(MAKE) --no-print-directory --jobs=2 lint testbed
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist=loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: venv ## Check style, types and imports
 	$(BIN)/ruff check .

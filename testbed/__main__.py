@@ -10,7 +10,7 @@ from testbed import cluster, images, rehearsal
 from testbed.demo import show_demo
 from testbed.faults import FaultRun
 from testbed.shell import unwind_on_signals
-from testbed.tools import checking_tools, control_plane_tools, debian_obstacle
+from testbed.tools import checking_tools, control_plane_tools, debian_obstacle, debian_tools
 
 SETTLE_TARGET_S = 60
 
@@ -31,14 +31,15 @@ def tools() -> None:
 
 @app.command()
 def prepare() -> None:
-    """Fetch and build what the tests need, so that no test's time limit pays for it."""
+    """Fetch what the tests need, so that no test's time limit pays for it."""
     control_plane_tools()
     if not debian_obstacle():
         checking_tools()
     if reason := cluster.obstacle():
         print(f"The cluster tests cannot run: {reason}.")
     else:
-        print(f"Built {images.build('node')}")
+        debian_tools()
+        images.build_flags()
 
 
 @app.command()

@@ -6,6 +6,7 @@ Its two `python` bases are stood in for by Debian's Python, and pip is pointed a
 import hashlib
 import io
 import json
+import os
 import resource
 import sys
 import tarfile
@@ -76,10 +77,16 @@ def build(target: str, archive: Path | None = None) -> str:
     """Build one target from the working tree, and save it for `ctr images import` if asked to."""
     name = image_name(target)
     flags = build_flags(compute=target == "compute")
+    command: list[Arg] = ["unshare", "--net", *buildah(), "build", *flags, "--target", target]
+    saved = f"docker-archive:{archive}:{name}"
     with locked("buildah"):
-        run("unshare", "--net", *buildah(), "build", *flags, "--target", target, "-t", name, REPOSITORY)
-        if archive:
-            run(*buildah(), "push", name, f"docker-archive:{archive}:{name}")
+        if archive and os.environ.get("CI") == "true":
+            # Storing the layers takes minutes, and CI never builds an image twice.
+            run(*command, "--layers=false", "-t", saved, REPOSITORY)
+        else:
+            run(*command, "-t", name, REPOSITORY)
+            if archive:
+                run(*buildah(), "push", name, saved)
     return name
 
 

@@ -11,6 +11,18 @@ def _skip_for(reason):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """One worker has the kubelets and one the GPU. The kubelets' tests take longest, so they start first."""
+    if hasattr(config, "workerinput"):
+        items.sort(
+            key=lambda item: (not item.get_closest_marker("cluster"), "compute_image" in item.fixturenames)
+        )
+        for item in items:
+            shared = [name for name in ("cluster", "gpu") if item.get_closest_marker(name)]
+            item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def control_plane():
     """One real control plane for the whole run, with the chart installed and no pod really running."""
@@ -62,38 +74,3 @@ def checking_tools():
 
     _skip_for(debian_obstacle())
     return checking_tools()
-
-
-@pytest.fixture(scope="session")
-def kubelets(privileged, request):
-    """Two real nodes, node1 and node2, with the image built from the Dockerfile."""
-    from testbed.cluster import real_cluster
-    from testbed.shell import unwind_on_signals
-
-    unwind_on_signals()
-    with real_cluster() as cluster:
-        if any("compute_image" in item.fixturenames for item in request.session.items):
-            cluster.build_compute_image()
-        yield cluster
-
-
-@pytest.fixture(scope="session")
-def compute_image(kubelets):
-    """The image with PyTorch, on node1."""
-    kubelets.add_compute_image("node1")
-
-
-@pytest.fixture
-def cluster(kubelets):
-    """The real nodes with Floorplan ready on them, a recorded H100 each. Workloads are deleted afterwards."""
-    kubelets.deploy()
-    yield kubelets
-    kubelets.remove_workloads()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    report = yield
-    if report.failed and (cluster := getattr(item, "funcargs", {}).get("kubelets")):
-        report.sections.append(("The cluster", cluster.describe()))
-    return report

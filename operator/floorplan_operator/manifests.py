@@ -37,6 +37,7 @@ def pod_for(
     workload: Workload, name: str, node: str | None, gpu_index: int | None, settings: Settings
 ) -> Object:
     """A replica or a compaction pod. Only the latter can do without a GPU, and then without a node too."""
+    assert workload.spec
     template, main = template_for(workload, settings)
     spec, meta = template["spec"], template.get("metadata") or {}
     for container in (*spec["containers"], *(spec.get("initContainers") or [])):

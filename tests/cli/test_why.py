@@ -32,7 +32,7 @@ def test_it_explains_a_wait_gpu_by_gpu_until_the_wait_ends(operator, corner):
         corner.add_node(name)
     corner.plane.kubectl("cordon", corner.node("b"))
     corner.change_gpu("c", health={"state": "Unhealthy", "reason": "XidError"})
-    corner.create("chat", replicas=4)
+    corner.create("chat", replicas=4, partition={"memoryTraffic": "Paced"})
     corner.condition("chat", "Placed", "InsufficientSMs")
     corner.condition("chat", "Ready", "ReplicasNotReady", "3 of 4")
 
@@ -40,6 +40,7 @@ def test_it_explains_a_wait_gpu_by_gpu_until_the_wait_ends(operator, corner):
     verdicts = {line.split()[0]: line for line in result.lines if line}
     assert result.code == 1
     assert result.lines[0] == f"{corner.namespace}/chat: 3 of 4 replicas are ready."
+    assert result.lines[1].endswith("(clusterSize 8, Spread, Balanced, Paced).")
     assert verdicts["Placed"].startswith("Placed False InsufficientSMs")
     assert verdicts[corner.gpu("a")].endswith("it would fit with clusterSize: 2")
     assert verdicts[corner.gpu("b")].endswith("has room, but is on a node that is cordoned")
