@@ -94,7 +94,9 @@ class PodApi:
         return body["status"].get("phase") in ("Succeeded", "Failed")
 
     def _note(self, pod: Pod, body: Object | None, version: int) -> None:
-        if body and body["kind"] == "Pod" and self._pods.selects(body):
+        # A pod that someone else removed during the call comes back with no version.
+        versioned = body and body["kind"] == "Pod" and "resourceVersion" in body["metadata"]
+        if body and versioned and self._pods.selects(body):
             self._pods.put(body)
         else:
             self._pods.drop(pod.key, version)

@@ -82,6 +82,8 @@ class Corner:
             return all(f"floorplan.dev/gpu-{index}" in allocatable for index in range(gpus))
 
         wait_for(advertised, "the slots", interval=0.05)
+        # A GPU takes no replica until the operator has built its ledger.
+        self.wait(lambda: all(self.ledger(name, index) is not None for index in range(gpus)), "the ledgers")
 
     def publish(self, node="a", index=0):
         spec = load_recorded("h100-a").spec.wire()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,7 @@ from floorplan_core.topology import LedgerEntry
 from floorplan_operator.cluster import Cluster
 from floorplan_operator.manifests import pod_for
 from floorplan_operator.nodes import Constraints, Node, Taint
+from floorplan_operator.podapi import PodApi
 from floorplan_operator.quota import read_quota
 from floorplan_operator.records import Cause, Replica, Seat, read_pod, read_workload
 from floorplan_operator.rollout import next_step
@@ -293,3 +295,16 @@ def test_any_overlay_is_refused_with_a_cause_or_gives_a_pod_with_one_slot(templa
         return
     for role in (chat, chat.as_compaction()) if chat.awaits_model else (chat,):
         assert str(pod_for(role, "pod", "node", 0, Settings())).count("floorplan.dev/gpu-0") == 1
+
+
+def test_a_pod_that_someone_else_removed_during_its_deletion_leaves_the_cache():
+    pods, body = Store(PODS, read_pod, lambda *_: None), pod_body("chat-1", ready=False)
+    pods.put(body)
+
+    async def delete(*_, **__):
+        metadata = {key: value for key, value in body["metadata"].items() if key != "resourceVersion"}
+        return {**body, "kind": "Pod", "metadata": metadata}
+
+    api = PodApi(SimpleNamespace(delete=delete), SimpleNamespace(pods=pods))
+    asyncio.run(api.delete(pods.get("chat-1", "team")))
+    assert pods.records == {}

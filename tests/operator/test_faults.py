@@ -89,7 +89,7 @@ def test_a_gpu_that_is_opted_out_keeps_its_replicas_and_takes_no_more(corner):
 
 def test_a_restart_of_mps_replaces_its_tenants_and_no_others(corner):
     corner.add_node(gpus=2)
-    corner.running("chat", replicas=2)
+    corner.running("chat", replicas=2, memory="48Gi")  # too large to share a GPU
     (hit,), (spared,) = corner.ledger(index=0), corner.ledger(index=1)
     corner.change_gpu(epoch="second")
     corner.settled("chat", without={hit["podUID"]})
