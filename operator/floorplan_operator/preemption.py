@@ -19,12 +19,21 @@ class Preemptions:
 
 
 def plan_preemptions(
-    cluster: Cluster, workload: Workload, count: int, eligible: Eligibility, protected: Container[str]
+    cluster: Cluster,
+    workload: Workload,
+    count: int,
+    eligible: Eligibility,
+    protected: Container[str],
+    begun: bool,
 ) -> Preemptions:
-    """Make room for up to `count` replicas within the namespace's quota, sparing the `protected` pod UIDs."""
+    """Make room for up to `count` replicas within the namespace's quota, sparing the `protected` pod UIDs.
+
+    Once it has `begun`, its victims' pods may be gone while their entries still hold the room.
+    """
     assert workload.spec is not None
     plan, priority = Preemptions(), cluster.priority(workload)
-    if not priority.preempts or priority.value <= min(cluster.pod_priorities, default=priority.value):
+    outranks = priority.value > min(cluster.pod_priorities, default=priority.value)
+    if not priority.preempts or not (outranks or begun):
         return plan
     plan.searched = True
 
@@ -33,7 +42,7 @@ def plan_preemptions(
 
     def leaving(entry: LedgerEntry) -> bool:
         pod = pod_of(entry)
-        return pod is not None and (pod.terminating or pod.finished)
+        return (pod.terminating or pod.finished) if pod else entry.pod_uid is not None
 
     def priority_of(entry: LedgerEntry) -> int | None:
         pod = pod_of(entry)

@@ -177,8 +177,11 @@ class Pass:
         context.protected = {uid: until for uid, until in context.protected.items() if until > now}
         count = min(wanted, REPLICAS_PER_PASS)
         plan = Preemptions(budget_in_the_way=setbacks.budget_in_the_way)
-        if not self._too_soon(setbacks.victimless_at, _SEARCH_SPACING_S):
-            plan = plan_preemptions(self._cluster, workload, count, starter.eligibility(), context.protected)
+        # Without a plan the GPUs are no longer kept, and the victims would come back to be evicted again.
+        begun = any(kept.workload == self._key for kept in context.nominations.values())
+        if begun or not self._too_soon(setbacks.victimless_at, _SEARCH_SPACING_S):
+            eligible = starter.eligibility()
+            plan = plan_preemptions(self._cluster, workload, count, eligible, context.protected, begun)
             if plan.searched and not plan.gpus:
                 setbacks.victimless_at, setbacks.budget_in_the_way = now, plan.budget_in_the_way
         self._nominate(plan.gpus, self._cluster.priority(workload).value)

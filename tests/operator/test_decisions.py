@@ -17,10 +17,11 @@ from floorplan_operator.cluster import Cluster
 from floorplan_operator.manifests import pod_for
 from floorplan_operator.nodes import Constraints, Node, Taint
 from floorplan_operator.podapi import PodApi
+from floorplan_operator.preemption import plan_preemptions
 from floorplan_operator.quota import read_quota
 from floorplan_operator.records import Cause, Replica, Seat, read_pod, read_workload
 from floorplan_operator.rollout import next_step
-from floorplan_operator.seating import find_seat
+from floorplan_operator.seating import Eligibility, find_seat
 from floorplan_operator.setbacks import Setbacks
 from floorplan_operator.settings import Settings
 from floorplan_operator.store import Store
@@ -219,6 +220,20 @@ def test_a_node_that_refused_a_pod_is_tried_last_and_only_after_its_wait():
     assert find_seat(cluster, chat, {}, {"a": 5}, now=10).node == "b"
     assert find_seat(cluster, chat, {}, {"a": 5, "b": 15}, now=10).node == "a"
     assert find_seat(cluster, chat, {}, {"a": 15, "b": 15}, now=10).cause.reason == "NoEligibleNode"
+
+
+@pytest.mark.parametrize(
+    ("pod_uid", "kept"), [("gone", ["a-gpu0"]), (None, [])], ids=["gone", "not yet made"]
+)
+def test_a_gpu_stays_kept_for_a_preemptor_between_its_victims_end_and_the_release(pod_uid, kept):
+    cluster, chat = cluster_of("a")
+    victim = workload(partition={"sms": "all", "memory": "1Gi"})
+    entry = find_seat(cluster, victim, {}, {}, now=0).entry
+    entry = entry.model_copy(update={"workload": "victim", "pod_uid": pod_uid})
+    spec = cluster.topology("a-gpu0").spec.wire()
+    cluster.gpus.put({"metadata": meta("a-gpu0"), "spec": spec, "status": {"assignments": [entry.wire()]}})
+    plan = plan_preemptions(cluster, chat, 1, Eligibility(cluster, chat, {}), (), begun=True)
+    assert (plan.gpus, plan.victims) == (kept, [])
 
 
 @pytest.mark.parametrize("ready", [True, False])
