@@ -95,8 +95,12 @@ class PodApi:
 
     def _note(self, pod: Pod, body: Object | None, version: int) -> None:
         # A pod that someone else removed during the call comes back with no version.
-        versioned = body and body["kind"] == "Pod" and "resourceVersion" in body["metadata"]
-        if body and versioned and self._pods.selects(body):
+        if (
+            body
+            and body["kind"] == "Pod"
+            and "resourceVersion" in body["metadata"]
+            and self._pods.selects(body)
+        ):
             self._pods.put(body)
         else:
             self._pods.drop(pod.key, version)

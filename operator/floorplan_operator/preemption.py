@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from floorplan_core.topology import LedgerEntry, Share, TopologyStatus
 from floorplan_operator.cluster import Cluster
-from floorplan_operator.records import Pod, Workload
+from floorplan_operator.records import Pod, Workload, is_leaving
 from floorplan_operator.seating import Eligibility
 
 
@@ -41,8 +41,7 @@ def plan_preemptions(
         return cluster.pods.get(entry.pod, entry.namespace)
 
     def leaving(entry: LedgerEntry) -> bool:
-        pod = pod_of(entry)
-        return (pod.terminating or pod.finished) if pod else entry.pod_uid is not None
+        return is_leaving(entry, pod_of(entry))
 
     def priority_of(entry: LedgerEntry) -> int | None:
         pod = pod_of(entry)

@@ -278,6 +278,13 @@ class Seat:
         return Seat(self.gpu, self.node, self.entry.model_copy(update={"pod_uid": pod.uid}))
 
 
+def is_leaving(entry: LedgerEntry, pod: Pod | None) -> bool:
+    """Whether an entry holds its SMs only until its pod has gone and that has been noticed."""
+    if pod is None:
+        return entry.pod_uid is not None
+    return pod.terminating or pod.finished
+
+
 @dataclass(frozen=True, slots=True)
 class Replica:
     seat: Seat
@@ -286,10 +293,7 @@ class Replica:
 
     @property
     def leaving(self) -> bool:
-        """Whether it holds its SMs only until its pod has gone."""
-        if self.pod is None:
-            return self.seat.entry.pod_uid is not None
-        return self.pod.terminating or self.pod.finished
+        return is_leaving(self.seat.entry, self.pod)
 
     @property
     def ready(self) -> bool:
