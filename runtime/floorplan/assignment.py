@@ -50,6 +50,10 @@ class Assignment:
     sides: tuple[int, ...]
     """The side of each of `sms`."""
     memory_bytes: int
+    max_sms: int | None = None
+    """Only for a tenant that borrows, like the next two. They are those of its share's `borrowing`."""
+    least_sms: int | None = None
+    priority: str | None = None
 
     @classmethod
     def of(cls, gpu: TopologySpec, share: Share, owner: str) -> "Assignment":
@@ -65,12 +69,13 @@ class Assignment:
             sms=tuple(share.sms),
             sides=tuple(side[sm] for sm in share.sms),
             memory_bytes=share.memory_bytes,
+            **(vars(share.borrowing) if share.borrowing else {}),
         )
 
 
 def write_assignment(slot: Path, assignment: Assignment) -> None:
     """Replace the slot's assignment atomically, readable by any user. The lock files keep their inodes."""
-    fields = {"version": FORMAT_VERSION, **vars(assignment)}
+    fields = {"version": FORMAT_VERSION, **{k: v for k, v in vars(assignment).items() if v is not None}}
     lines = [f"{k}={','.join(map(str, v)) if isinstance(v, tuple) else v}" for k, v in fields.items()]
     if not all(line.isascii() and line.isprintable() for line in lines):
         raise FloorplanError(f"an assignment may hold only printable ASCII: {assignment!r}")
@@ -106,6 +111,9 @@ def read_assignment(slot: Path) -> Assignment | None:
             sms=numbers("sms"),
             sides=numbers("sides"),
             memory_bytes=int(fields["memory_bytes"]),
+            max_sms=int(fields["max_sms"]) if "max_sms" in fields else None,
+            least_sms=int(fields["least_sms"]) if "least_sms" in fields else None,
+            priority=fields.get("priority"),
         )
     except FileNotFoundError:
         return None

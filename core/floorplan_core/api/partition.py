@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, WithJsonSche
 
 from floorplan_core.api.model import Model
 from floorplan_core.api.quantity import LEAST_BYTES, MOST_BYTES, QUANTITY_PATTERN, parse_bytes
-from floorplan_core.api.topology import MAX_GPUS_PER_POD, MAX_SMS, Profile
+from floorplan_core.api.topology import MAX_GPUS_PER_POD, MAX_SMS, Lend, Profile
 
 _SMS_RULE = f"should be a whole number from 1 to {MAX_SMS}, or `all`"
 _GPUS_RULE = "gpus takes whole GPUs, so leave sms and memory out"
@@ -92,6 +92,12 @@ class Partition(Model):
     memory: Memory
     """GPU memory for the whole container, such as 16Gi. `all` takes all that a GPU offers, and so leaves
     none for another replica."""
+    max_sms: SmCount | None = Field(default=None, alias="maxSMs")
+    """The most SMs that a replica runs on, or `all`. Beyond `sms`, which stay its own, it borrows those that
+    nobody holds and those that neighbours lend. With this set, `sms` can change without a restart."""
+    lend: Lend | None = None
+    """When neighbours with `maxSMs` may run on this replica's SMs: Never, which is the default, WhenIdle or
+    Always."""
     gpus: StrictInt | None = Field(default=None, ge=1, le=MAX_GPUS_PER_POD)
     """Whole GPUs of one node, in place of `sms` and `memory`. They run outside MPS with no preload library,
     and the settings below, but for `container`, do nothing."""

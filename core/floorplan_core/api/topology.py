@@ -21,6 +21,7 @@ Name = Annotated[str, Field(min_length=1, max_length=253)]
 
 Split = Literal["aligned", "fine", "whole"]
 Profile = Literal["Balanced", "Compute", "Bandwidth"]
+Lend = Literal["Never", "WhenIdle", "Always"]
 HealthState = Literal["Healthy", "Unhealthy", "Unsupported"]
 
 
@@ -186,6 +187,17 @@ def _refuse_repeats(field: str, groups: Iterable[list[int]]) -> None:
         raise ValueError(f"SM {Counter(sms).most_common(1)[0][0]} is listed twice in {field}")
 
 
+class Borrowing(Model):
+    """What a tenant with `maxSMs` was started with. It stays the same for as long as the pod lives."""
+
+    max_sms: int = Field(alias="maxSMs", ge=1, le=MAX_SMS)
+    """The most SMs that it runs on, its own included. cuBLAS sizes its kernels for this many."""
+    least_sms: int = Field(alias="leastSMs", ge=1, le=MAX_SMS)
+    """The SMs that it started with. Other kernels are sized for this many, so it never has fewer."""
+    priority: Literal["Normal", "Low"] = "Low"
+    """On SMs that tenants share, the waiting blocks of a Normal one start before those of a Low one."""
+
+
 class Share(Model):
     """A part of one GPU: what placement decides and the preload library enforces."""
 
@@ -199,6 +211,10 @@ class Share(Model):
     """The limit for the whole container."""
     profile: Profile = "Balanced"
     """What the tenant is bound by."""
+    borrowing: Borrowing | None = None
+    """Absent for a tenant that runs on its own SMs only."""
+    lend: Lend | None = None
+    """When neighbours may run on these SMs. Absent means never."""
 
 
 class LedgerEntry(Share):
