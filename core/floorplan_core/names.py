@@ -21,6 +21,9 @@ ALLOCATION_ANNOTATION = f"{GROUP}/allocation"
 GPU_ANNOTATION = f"{GROUP}/gpu"
 # The NVIDIA_VISIBLE_DEVICES of a pod that was made before its GPU was chosen.
 DEVICES_ANNOTATION = f"{GROUP}/visible-devices"
+# Any pod's `partition.maxSMs` and `partition.lend`.
+MAX_SMS_ANNOTATION = f"{GROUP}/max-sms"
+LEND_ANNOTATION = f"{GROUP}/lend"
 
 # The limits that any pod may set. A node lists the first two in its status, and its plugin has the third.
 SMS_RESOURCE = f"{GROUP}/sms"

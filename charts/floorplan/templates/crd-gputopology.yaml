@@ -346,6 +346,15 @@ spec:
                 maxItems: 256
                 type: array
                 description: At most one for each tenant, kept while its pod lasts. Absent when there is none.
+              pinned:
+                items:
+                  maxLength: 253
+                  minLength: 1
+                  type: string
+                maxItems: 256
+                type: array
+                description: The ids of the ledger entries whose tenants keep some work on the SMs that they started
+                  with, and so are never moved. Absent when there is none.
             required:
             - node
             - index
@@ -406,6 +415,42 @@ spec:
                       - Bandwidth
                       type: string
                       default: Balanced
+                    borrowing:
+                      description: Absent for a tenant that runs on its own SMs only.
+                      properties:
+                        maxSMs:
+                          description: The most SMs that it runs on, its own included. cuBLAS sizes its kernels
+                            for this many.
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                          format: int32
+                        leastSMs:
+                          description: The SMs that it started with. Other kernels are sized for this many, so it
+                            never has fewer.
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                          format: int32
+                        priority:
+                          description: On SMs that tenants share, the waiting blocks of a Normal one start before
+                            those of a Low one.
+                          enum:
+                          - Normal
+                          - Low
+                          type: string
+                          default: Low
+                      required:
+                      - maxSMs
+                      - leastSMs
+                      type: object
+                    lend:
+                      enum:
+                      - Never
+                      - WhenIdle
+                      - Always
+                      type: string
+                      description: When neighbours may run on these SMs. Absent means never.
                     id:
                       description: Random, and never reused.
                       type: string

@@ -115,6 +115,23 @@ spec:
                       rule: 'type(self) == int ? (self >= 1048576 && self <= 1125899906842624) : (self == ''all''
                         || (self.matches(r''^([0-9]{1,16}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTP]i|[kMGTP]|[eE]\+?[0-9]{1,2})?$'')
                         && isQuantity(self) && !quantity(self).isLessThan(quantity(''1Mi'')) && !quantity(self).isGreaterThan(quantity(''1Pi''))))'
+                  maxSMs:
+                    maxLength: 32
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations: &id003
+                    - message: should be a whole number from 1 to 1024, or `all`
+                      rule: 'type(self) == int ? (self >= 1 && self <= 1024) : (self == ''all'')'
+                    description: The most SMs that a replica runs on, or `all`. Beyond `sms`, which stay its own,
+                      it borrows those that nobody holds and those that neighbours lend. With this set, `sms` can
+                      change without a restart.
+                  lend:
+                    enum: &id004
+                    - Never
+                    - WhenIdle
+                    - Always
+                    type: string
+                    description: 'When neighbours with `maxSMs` may run on this replica''s SMs: Never, which is
+                      the default, WhenIdle or Always.'
                   gpus:
                     maximum: 16
                     minimum: 1
@@ -126,7 +143,7 @@ spec:
                     description: The largest thread-block cluster that the kernels launch. With 1 or 2, SMs that
                       large clusters cannot reach are usable too, and a larger launch fails. Ignored on GPUs with
                       no clusters.
-                    enum: &id003
+                    enum: &id005
                     - 1
                     - 2
                     - 4
@@ -137,7 +154,7 @@ spec:
                   affinity:
                     description: Spread balances the SMs over both sides and many GPCs, which is fastest for ordinary
                       kernels. OneSide keeps them on one side, or the replica waits.
-                    enum: &id004
+                    enum: &id006
                     - Spread
                     - OneSide
                     type: string
@@ -145,7 +162,7 @@ spec:
                   profile:
                     description: What the workload is bound by. Bandwidth replicas are kept on different GPUs where
                       there is room.
-                    enum: &id005
+                    enum: &id007
                     - Balanced
                     - Compute
                     - Bandwidth
@@ -154,7 +171,7 @@ spec:
                   memoryTraffic:
                     description: Paced keeps fewer memory reads in flight. That slows this workload's streaming
                       kernels a little, and shortens its neighbours' waits for memory. Ignored on a whole GPU.
-                    enum: &id006
+                    enum: &id008
                     - Full
                     - Paced
                     type: string
@@ -165,9 +182,9 @@ spec:
                     type: string
                     description: The container that gets the partition. Needed when there are several; the others
                       see no GPU.
-                required: &id007 []
+                required: &id009 []
                 type: object
-                x-kubernetes-validations: &id008
+                x-kubernetes-validations: &id010
                 - fieldPath: .sms
                   message: required
                   reason: FieldValueRequired
@@ -179,6 +196,17 @@ spec:
                 - message: gpus takes whole GPUs, so leave sms and memory out
                   rule: '!has(self.gpus) || (!has(self.sms) || string(self.sms) == ''all'') && (!has(self.memory)
                     || string(self.memory) == ''all'')'
+                - fieldPath: .maxSMs
+                  message: should be at least sms, or `all`
+                  rule: '!has(self.maxSMs) || !has(self.sms) || type(self.maxSMs) != int || type(self.sms) != int
+                    || self.maxSMs >= self.sms'
+                - fieldPath: .maxSMs
+                  message: a whole GPU has no neighbours to borrow from or lend to, so leave this out
+                  rule: '!has(self.maxSMs) || !has(self.gpus) && (!has(self.sms) || type(self.sms) == int)'
+                - fieldPath: .lend
+                  message: a whole GPU has no neighbours to borrow from or lend to, so leave this out
+                  rule: '!has(self.lend) || self.lend == ''Never'' || !has(self.gpus) && (!has(self.sms) || type(self.sms)
+                    == int)'
               gpuSelector:
                 description: Limits replicas to the GPUTopology objects with matching labels, such as floorplan.dev/product.
                 properties:
@@ -631,6 +659,18 @@ spec:
                             maxLength: 32
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations: *id002
+                          maxSMs:
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id003
+                            description: The most SMs that a replica runs on, or `all`. Beyond `sms`, which stay
+                              its own, it borrows those that nobody holds and those that neighbours lend. With this
+                              set, `sms` can change without a restart.
+                          lend:
+                            enum: *id004
+                            type: string
+                            description: 'When neighbours with `maxSMs` may run on this replica''s SMs: Never, which
+                              is the default, WhenIdle or Always.'
                           gpus:
                             maximum: 16
                             minimum: 1
@@ -642,27 +682,27 @@ spec:
                             description: The largest thread-block cluster that the kernels launch. With 1 or 2,
                               SMs that large clusters cannot reach are usable too, and a larger launch fails. Ignored
                               on GPUs with no clusters.
-                            enum: *id003
+                            enum: *id005
                             type: integer
                             format: int64
                             default: 8
                           affinity:
                             description: Spread balances the SMs over both sides and many GPCs, which is fastest
                               for ordinary kernels. OneSide keeps them on one side, or the replica waits.
-                            enum: *id004
+                            enum: *id006
                             type: string
                             default: Spread
                           profile:
                             description: What the workload is bound by. Bandwidth replicas are kept on different
                               GPUs where there is room.
-                            enum: *id005
+                            enum: *id007
                             type: string
                             default: Balanced
                           memoryTraffic:
                             description: Paced keeps fewer memory reads in flight. That slows this workload's streaming
                               kernels a little, and shortens its neighbours' waits for memory. Ignored on a whole
                               GPU.
-                            enum: *id006
+                            enum: *id008
                             type: string
                             default: Full
                           container:
@@ -671,9 +711,9 @@ spec:
                             type: string
                             description: The container that gets the partition. Needed when there are several; the
                               others see no GPU.
-                        required: *id007
+                        required: *id009
                         type: object
-                        x-kubernetes-validations: *id008
+                        x-kubernetes-validations: *id010
                       template:
                         type: object
                         description: Merged over the compaction's pod, whose container is named `compaction`.
@@ -788,6 +828,42 @@ spec:
                       - Bandwidth
                       type: string
                       default: Balanced
+                    borrowing:
+                      description: Absent for a tenant that runs on its own SMs only.
+                      properties:
+                        maxSMs:
+                          description: The most SMs that it runs on, its own included. cuBLAS sizes its kernels
+                            for this many.
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                          format: int32
+                        leastSMs:
+                          description: The SMs that it started with. Other kernels are sized for this many, so it
+                            never has fewer.
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                          format: int32
+                        priority:
+                          description: On SMs that tenants share, the waiting blocks of a Normal one start before
+                            those of a Low one.
+                          enum:
+                          - Normal
+                          - Low
+                          type: string
+                          default: Low
+                      required:
+                      - maxSMs
+                      - leastSMs
+                      type: object
+                    lend:
+                      enum:
+                      - Never
+                      - WhenIdle
+                      - Always
+                      type: string
+                      description: When neighbours may run on these SMs. Absent means never.
                     id:
                       description: Random, and never reused.
                       type: string

@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from floorplan_core.api.model import Model
 from floorplan_core.api.quantity import LEAST_BYTES, MOST_BYTES, QUANTITY_PATTERN, parse_bytes
@@ -10,6 +19,8 @@ from floorplan_core.api.topology import MAX_GPUS_PER_POD, MAX_SMS, Lend, Profile
 
 _SMS_RULE = f"should be a whole number from 1 to {MAX_SMS}, or `all`"
 _GPUS_RULE = "gpus takes whole GPUs, so leave sms and memory out"
+_MAX_SMS_RULE = "should be at least sms, or `all`"
+_NO_NEIGHBOURS = "a whole GPU has no neighbours to borrow from or lend to, so leave this out"
 
 
 def _check_sms(value: object) -> object:
@@ -77,6 +88,23 @@ _SCHEMA: dict[str, Any] = {
             " && (!has(self.memory) || string(self.memory) == 'all')",
             "message": _GPUS_RULE,
         },
+        {
+            "rule": "!has(self.maxSMs) || !has(self.sms) || type(self.maxSMs) != int || type(self.sms) != int"
+            " || self.maxSMs >= self.sms",
+            "fieldPath": ".maxSMs",
+            "message": _MAX_SMS_RULE,
+        },
+        *(
+            {
+                "rule": f"{unset} || !has(self.gpus) && (!has(self.sms) || type(self.sms) == int)",
+                "fieldPath": f".{name}",
+                "message": _NO_NEIGHBOURS,
+            }
+            for name, unset in (
+                ("maxSMs", "!has(self.maxSMs)"),
+                ("lend", "!has(self.lend) || self.lend == 'Never'"),
+            )
+        ),
     ],
 }
 
@@ -123,6 +151,16 @@ class Partition(Model):
         if any(data.get(name) not in (None, "all") for name in ("sms", "memory")):
             raise ValueError(_GPUS_RULE)
         return {**data, "sms": "all", "memory": "all"}
+
+    @field_validator("max_sms", "lend")
+    @classmethod
+    def _loans_agree_with_sms(cls, value: int | str | None, info: ValidationInfo) -> int | str | None:
+        sms = info.data.get("sms")
+        if sms == "all" and value not in (None, "Never"):
+            raise ValueError(_NO_NEIGHBOURS)
+        if isinstance(sms, int) and isinstance(value, int) and value < sms:
+            raise ValueError(f"{_MAX_SMS_RULE}; {value} is less than {sms}")
+        return value
 
     @property
     def memory_bytes(self) -> int | None:

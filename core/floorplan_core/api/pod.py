@@ -33,6 +33,8 @@ _SETTINGS = {
     f"{_PREFIX}affinity": "affinity",
     f"{_PREFIX}profile": "profile",
     f"{_PREFIX}memory-traffic": "memoryTraffic",
+    names.MAX_SMS_ANNOTATION: "maxSMs",
+    names.LEND_ANNOTATION: "lend",
 }
 _SELECTOR = f"{_PREFIX}gpu-selector"
 _PLACEMENT = f"{_PREFIX}placement"

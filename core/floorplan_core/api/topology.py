@@ -147,6 +147,9 @@ class TopologySpec(Model):
     """Whether the GPU can be used."""
     findings: list[Finding] | None = Field(default=None, max_length=MAX_LEDGER_ENTRIES)
     """At most one for each tenant, kept while its pod lasts. Absent when there is none."""
+    pinned: list[Name] | None = Field(default=None, max_length=MAX_LEDGER_ENTRIES)
+    """The ids of the ledger entries whose tenants keep some work on the SMs that they started with, and so
+    are never moved. Absent when there is none."""
 
     def sides(self) -> dict[int, int]:
         """The side of each SM."""

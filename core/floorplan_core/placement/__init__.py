@@ -3,7 +3,7 @@
 `carve` decides within one GPU and `Fleet` across many. docs/design/concepts.md states the rules.
 """
 
-from floorplan_core.placement.capacity import carve, offered_memory
+from floorplan_core.placement.capacity import carve, offered_memory, with_priority
 from floorplan_core.placement.fleet import Fleet, Placement, Preemption
 from floorplan_core.placement.limits import beyond_every_gpu
 from floorplan_core.placement.shortfall import Reason, Shortfall
@@ -17,4 +17,5 @@ __all__ = [
     "beyond_every_gpu",
     "carve",
     "offered_memory",
+    "with_priority",
 ]

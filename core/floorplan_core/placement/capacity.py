@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from floorplan_core.api.partition import Partition
 from floorplan_core.api.quantity import GIB, format_bytes
-from floorplan_core.api.topology import Profile, Share, Split, TopologySpec
+from floorplan_core.api.topology import MAX_SMS, Borrowing, Lend, Profile, Share, Split, TopologySpec
 from floorplan_core.names import MAX_TENANTS_PER_GPU
 from floorplan_core.placement.groups import pick_aligned, pick_fine
 from floorplan_core.placement.layout import Group, Layout, Shape, layout_of, mask_of
@@ -29,6 +29,14 @@ def carve(gpu: TopologySpec, held: Sequence[Share], partition: Partition) -> Sha
     return capacity.carve(need) if capacity.fits(need) else capacity.shortfall(need, "the GPU")
 
 
+def with_priority(share: Share, priority: int) -> Share:
+    """The share for a pod of this priority. Above 0, a borrower's work goes first on SMs that are shared."""
+    if share.borrowing is None:
+        return share
+    borrowing = share.borrowing.model_copy(update={"priority": "Normal" if priority > 0 else "Low"})
+    return share.model_copy(update={"borrowing": borrowing})
+
+
 def describe_health(gpu: TopologySpec) -> str:
     detail = ": ".join(filter(None, (gpu.health.reason, gpu.health.message)))
     return f"{gpu.health.state} ({detail})" if detail else gpu.health.state
@@ -42,6 +50,9 @@ class Need(NamedTuple):
     large_clusters: bool
     one_side: bool
     profile: Profile
+    max_sms: int | None = None
+    """Here None stands for a tenant that does not borrow, and `all` is more than any GPU has."""
+    lend: Lend | None = None
 
     @classmethod
     def of(cls, partition: Partition) -> "Need":
@@ -51,6 +62,8 @@ class Need(NamedTuple):
             large_clusters=partition.cluster_size > 2,
             one_side=partition.affinity == "OneSide",
             profile=partition.profile,
+            max_sms=MAX_SMS if partition.max_sms == "all" else partition.max_sms,
+            lend=None if partition.lend == "Never" else partition.lend,
         )
 
 
@@ -118,7 +131,16 @@ class Capacity:
             sms=sorted(sm for group in groups for sm in group.sms) or list(self.layout.sms),
             memory_bytes=need.memory or self.offered,
             profile=need.profile,
+            borrowing=self._borrowing(split, count, need.max_sms),
+            lend=None if split == "whole" else need.lend,
         )
+
+    def _borrowing(self, split: Split, own: int, most: int | None) -> Borrowing | None:
+        if most is None or split == "whole":
+            return None
+        groups = self.layout.groups(split)
+        size = len(groups[0].sms)
+        return Borrowing(max_sms=max(own, min(most // size, len(groups)) * size), least_sms=own)
 
     def shortfall(self, need: Need, name: str, hint: bool | None = None) -> Shortfall:
         """What is short for a request that does not fit. `hint` says that small clusters fit elsewhere."""

@@ -62,6 +62,9 @@ class Layout:
     aligned: tuple[Group, ...]
     fine: tuple[Group, ...]
 
+    def groups(self, split: Split) -> tuple[Group, ...]:
+        return self.aligned if split == "aligned" else self.fine if split == "fine" else ()
+
 
 def layout_of(gpu: TopologySpec) -> Layout:
     """Equal layouts give the same object, so a fleet pays once for each kind of chip."""
