@@ -19,21 +19,55 @@ MAX_LENDERS = 64
 
 
 def write_loans(slot: Path, owner: str, groups: Iterable[int], lenders: Mapping[Path, Iterable[int]]) -> None:
-    """`lenders` has, for the slot of each neighbour that lends only when idle, the groups that it touches."""
+    """`lenders` has, for the slot of each neighbour that lends only when idle, the groups that it touches.
+
+    A slot that says all this already is left alone, since a rewrite briefly sends the borrower home.
+    """
     lines = ["version=1", f"owner={owner}", f"groups={_listed(groups)}", f"lenders={len(lenders)}"]
+    lines += [f"lender{number}={_listed(touched)}" for number, touched in enumerate(lenders.values())]
+    text = "".join(f"{line}\n" for line in lines).encode()
+    text += b"check=%d\n" % zlib.crc32(text)
+    links = {slot / f"lender{n}.activity": lender / ACTIVITY_FILE for n, lender in enumerate(lenders)}
+    if _content(slot) == text and all(_inode(link) == _inode(file) for link, file in links.items()):
+        return
     # The numbers are about to mean other lenders.
+    remove_loans(slot)
+    for link, file in links.items():
+        with suppress(FileNotFoundError, PermissionError):  # such a lender counts as always busy
+            os.link(file, link)
+    draft = slot / f".{LOANS_FILE}.{os.getpid()}"
+    draft.write_bytes(text)
+    draft.chmod(0o644)
+    draft.replace(slot / LOANS_FILE)
+
+
+def remove_loans(slot: Path) -> None:
     (slot / LOANS_FILE).unlink(missing_ok=True)
     for link in slot.glob("lender*.activity"):
         link.unlink()
-    for number, (lender, touched) in enumerate(lenders.items()):
-        lines.append(f"lender{number}={_listed(touched)}")
-        with suppress(FileNotFoundError):  # such a lender counts as always busy
-            os.link(lender / ACTIVITY_FILE, slot / f"lender{number}.activity")
-    text = "".join(f"{line}\n" for line in lines).encode()
-    draft = slot / f".{LOANS_FILE}.{os.getpid()}"
-    draft.write_bytes(text + b"check=%d\n" % zlib.crc32(text))
-    draft.chmod(0o644)
-    draft.replace(slot / LOANS_FILE)
+
+
+def borrowed_groups(slot: Path) -> tuple[int, ...]:
+    """What the slot's tenant may borrow now. Nothing if the file is missing or damaged."""
+    text, _, check = _content(slot).rpartition(b"check=")
+    if check != b"%d\n" % zlib.crc32(text):
+        return ()
+    fields = dict(line.split("=", 1) for line in text.decode().splitlines())
+    return tuple(int(group) for group in fields.get("groups", "").split(",") if group)
+
+
+def _content(slot: Path) -> bytes:
+    try:
+        return (slot / LOANS_FILE).read_bytes()
+    except OSError:
+        return b""
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None
 
 
 def _listed(groups: Iterable[int]) -> str:

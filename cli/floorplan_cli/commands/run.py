@@ -19,19 +19,27 @@ def run(
     memory_traffic: Annotated[
         str, typer.Option(help="Full, or Paced to shorten the neighbours' waits for memory.")
     ] = "Full",
+    max_sms: Annotated[
+        str | None, typer.Option(metavar="N", help="Borrow free and lent SMs, up to N in all, or `all`.")
+    ] = None,
+    lend: Annotated[
+        str, typer.Option(help="When borrowers may run on CMD's SMs: Never, WhenIdle or Always.")
+    ] = "Never",
+    priority: Annotated[
+        int, typer.Option(help="With --max-sms: above 0, CMD's work goes first on SMs that are shared.")
+    ] = 0,
 ) -> None:
     """Run CMD on SMs of its own on this host, and exit as it does.
 
     Concurrent calls by one user get disjoint SMs. MPS starts with the first and stops with the last.
     """
-    partition = partition_of(
-        sms, memory, cluster_size, affinity=affinity, profile=profile, memoryTraffic=memory_traffic
-    )
+    fields = {"affinity": affinity, "profile": profile, "memoryTraffic": memory_traffic, "lend": lend}
+    partition = partition_of(sms, memory, cluster_size, max_sms, **fields)
 
     from floorplan_cli.host.reservations import Host
     from floorplan_cli.host.tenant import exit_status, tenant
 
     name = os.path.basename(command[0]).encode(errors="replace").decode()
-    with Host().reserve(partition, name, gpu) as reservation, tenant(reservation, command) as child:
+    with Host().reserve(partition, name, gpu, priority) as reservation, tenant(reservation, command) as child:
         child.wait()
     raise typer.Exit(exit_status(child))

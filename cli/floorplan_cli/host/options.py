@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from floorplan_core.errors import FloorplanError
+
 if TYPE_CHECKING:
     from floorplan_core.api.partition import Partition
 
@@ -20,8 +22,17 @@ GpuIndex = Annotated[
 ]
 
 
-def partition_of(sms: str | int, memory: str, cluster_size: int, **fields: str) -> "Partition":
+def partition_of(
+    sms: str | int, memory: str, cluster_size: int, max_sms: str | None = None, **fields: str
+) -> "Partition":
     from floorplan_core.api.partition import Partition
 
-    count = int(sms) if str(sms).isdecimal() and len(str(sms)) < 10 else sms
-    return Partition.parse({"sms": count, "memory": memory, "clusterSize": cluster_size, **fields})
+    own, most = _count(sms), _count(max_sms)
+    if isinstance(own, int) and isinstance(most, int) and most < own:
+        raise FloorplanError(f"--max-sms should be at least --sms, or `all`; {most} is less than {own}")
+    counts = {"sms": own, "maxSMs": most}
+    return Partition.parse({**counts, "memory": memory, "clusterSize": cluster_size, **fields})
+
+
+def _count(sms: str | int | None) -> str | int | None:
+    return int(str(sms)) if str(sms).isdecimal() and len(str(sms)) < 10 else sms

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from floorplan.activity import reset_activity
 from floorplan.assignment import LOCK_FILE, SLOT_VARIABLE, Assignment, in_use, write_assignment
 from floorplan.payload import GUARD_LIBRARY, GUARD_VARIABLE, PRELOAD_LIBRARY
 from floorplan_core.api.partition import Partition
@@ -18,7 +19,9 @@ from floorplan_core.api.topology import GPUTopology, LedgerEntry, Share, Topolog
 from floorplan_core.display.summary import topology_status
 from floorplan_core.errors import FloorplanError
 from floorplan_core.names import MEMORY_TRAFFIC_VARIABLE, POD_UID_VARIABLE, topology_name
-from floorplan_core.placement import Fleet, Shortfall
+from floorplan_core.placement import Fleet, Shortfall, with_priority
+from floorplan_core.placement.loans import Tenant
+from floorplan_node.lending import update_loans
 from floorplan_node.mps import PIPE_VARIABLE, Daemon
 from floorplan_node.probecache import ProbeCache
 from floorplan_prober.nvml import NvmlGpus
@@ -95,7 +98,9 @@ class Host:
             return [self._topology(gpu) for gpu in gpus]
 
     @contextmanager
-    def reserve(self, partition: Partition, name: str, index: int | None = None) -> Iterator[Reservation]:
+    def reserve(
+        self, partition: Partition, name: str, index: int | None = None, priority: int = 0
+    ) -> Iterator[Reservation]:
         """Hold a share of any GPU, or of the one with this index, with its MPS daemon running."""
         if not PRELOAD_LIBRARY.exists():
             raise FloorplanError("the preload library was not built; it needs x86-64 Linux")
@@ -109,7 +114,8 @@ class Host:
             placement = fleet.choose(partition, ("", ""))
             if isinstance(placement, Shortfall):
                 raise NoRoom(placement.message)
-            reservation = self._occupy(placement.gpu.spec, placement.share, name, partition.memory_traffic)
+            share = with_priority(placement.share, priority)
+            reservation = self._occupy(placement.gpu.spec, share, name, partition)
         try:
             with self._exclusive():
                 if reservation.daemon.start():
@@ -119,9 +125,14 @@ class Host:
             os.close(reservation.lock)
             self._tidy(reservation.gpu)
 
-    def _occupy(self, gpu: TopologySpec, share: Share, name: str, memory_traffic: str) -> Reservation:
+    def _occupy(self, gpu: TopologySpec, share: Share, name: str, partition: Partition) -> Reservation:
         owner = uuid.uuid4().hex
         slot = self.root / "slots" / gpu.uuid / owner
+        one_side = partition.affinity == "OneSide"
+        tenants = {**self._tenants(gpu), slot: Tenant(owner, share, one_side)}
+        slot.mkdir(parents=True)
+        reset_activity(slot)
+        update_loans(gpu, tenants)
         write_assignment(slot, Assignment.of(gpu, share, owner))
         # Copies, which an upgrade or a space in the package's path cannot take from the command's children.
         shutil.copy(PRELOAD_LIBRARY, slot)
@@ -134,10 +145,11 @@ class Host:
             pod=f"{os.getpid()} {name}",
             fingerprint=gpu.fingerprint or "",
         )
-        (slot / _ENTRY_FILE).write_text(json.dumps({"version": _ENTRY_VERSION, "entry": entry.wire()}))
+        stored = {"version": _ENTRY_VERSION, "entry": entry.wire(), "oneSide": one_side}
+        (slot / _ENTRY_FILE).write_text(json.dumps(stored))
         lock = os.open(slot / LOCK_FILE, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_SH)
-        return Reservation(gpu, share, slot, self.daemon(gpu), lock, memory_traffic)
+        return Reservation(gpu, share, slot, self.daemon(gpu), lock, partition.memory_traffic)
 
     def _tidy(self, gpu: TopologySpec) -> None:
         daemon = self.daemon(gpu)
@@ -151,17 +163,28 @@ class Host:
         return GPUTopology(metadata=metadata, spec=gpu, status=topology_status(gpu, self._ledger(gpu)))
 
     def _ledger(self, gpu: TopologySpec) -> list[LedgerEntry]:
-        """The slots that a live process holds. The others are removed."""
-        entries = []
-        for slot in sorted((self.root / "slots" / gpu.uuid).glob("*")):
-            if not in_use(slot):
+        """The entries of the live tenants. The SMs of those that have ended are lent again."""
+        tenants = self._tenants(gpu)
+        update_loans(gpu, tenants)
+        return [tenant.share for tenant in tenants.values() if isinstance(tenant.share, LedgerEntry)]
+
+    def _tenants(self, gpu: TopologySpec) -> dict[Path, Tenant]:
+        """The slots that a live process holds, oldest first. The others are removed."""
+        held = []
+        for slot in (self.root / "slots" / gpu.uuid).glob("*"):
+            if in_use(slot):
+                held.append(((slot / _ENTRY_FILE).stat().st_mtime_ns, slot))
+            else:
                 shutil.rmtree(slot)
-                continue
+        tenants = {}
+        for _, slot in sorted(held):
             stored = json.loads((slot / _ENTRY_FILE).read_text())
             if stored["version"] != _ENTRY_VERSION:
                 raise FloorplanError(f"{slot} was reserved by a later version of Floorplan")
-            entries.append(LedgerEntry.parse(stored["entry"]))
-        return entries
+            tenants[slot] = Tenant(
+                slot.name, LedgerEntry.parse(stored["entry"]), stored.get("oneSide", False)
+            )
+        return tenants
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
