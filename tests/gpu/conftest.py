@@ -8,6 +8,7 @@ import uuid
 
 import pytest
 
+from floorplan.activity import reset_activity
 from floorplan.assignment import SLOT_VARIABLE, Assignment, write_assignment
 from floorplan.payload import GUARD_LIBRARY, GUARD_VARIABLE, PRELOAD_LIBRARY
 from floorplan_cli.host.reservations import STATE_VARIABLE, Host
@@ -61,6 +62,7 @@ def confine(host, gpu, under_mps):
     def environment(share):
         slot = host.root / uuid.uuid4().hex
         write_assignment(slot, Assignment.of(gpu, share, slot.name))
+        reset_activity(slot)
         return under_mps | {
             "LD_PRELOAD": str(PRELOAD_LIBRARY),
             GUARD_VARIABLE: str(GUARD_LIBRARY),

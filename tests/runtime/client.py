@@ -70,5 +70,31 @@ def clusters_that_fit(kernel, size):
     return get(cuda.cuOccupancyMaxActiveClusters, ctypes.addressof(name), ctypes.addressof(config))
 
 
+def fake(name):
+    """One of the fake driver's variables."""
+    return c_size_t.in_dll(cuda, f"fake_{name}")
+
+
+def launch(stream=0):
+    """On how many SMs it ran."""
+    assert call(cuda.cuLaunchKernel, 0, 0, 0, 0, 0, 0, 0, 0, stream, 0, 0) == 0
+    return fake("ran_on").value
+
+
+def capture(stream):
+    graph = c_size_t()
+    call(cuda.cuStreamBeginCapture_v2, stream, 0)
+    launch(stream)
+    call(cuda.cuStreamEndCapture, stream, ctypes.addressof(graph))
+    made = get(cuda.cuGraphInstantiateWithFlags, graph.value, 0)
+    call(cuda.cuGraphDestroy, graph.value)
+    return made
+
+
+def replay(graph, stream=0):
+    assert call(cuda.cuGraphLaunch, graph, stream) == 0
+    return fake("ran_on").value
+
+
 for line in sys.stdin:
     print(">", repr(eval(line)), flush=True)

@@ -13,6 +13,8 @@
 #include <sysexits.h>
 #include <unistd.h>
 
+bool borrowing;
+
 static struct assignment loaded, shown;
 static bool strangers_slot; /* what this process says would be blamed on another pod */
 
@@ -22,7 +24,7 @@ static const char *slot(void)
     return folder && *folder ? folder : "/run/floorplan/slot";
 }
 
-static int open_beside(const char *name, int flags)
+int open_beside(const char *name, int flags)
 {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", slot(), name);
@@ -63,51 +65,42 @@ static _Noreturn void damaged(const char *key)
     stop("%s/assignment is damaged: it has no valid `%s`", slot(), key);
 }
 
-/* The value of `key`, which ends at a newline. */
-static const char *field(const char *text, const char *key)
-{
-    size_t length = strlen(key);
-    for (const char *line = text, *end; (end = strchr(line, '\n')); line = end + 1)
-        if (strncmp(line, key, length) == 0 && line[length] == '=')
-            return line + length + 1;
-    damaged(key);
-}
-
-static bool field_is(const char *text, const char *key, const char *expected)
+static const char *required(const char *text, const char *key)
 {
     const char *value = field(text, key);
-    return strcspn(value, "\n") == strlen(expected) && strncmp(value, expected, strlen(expected)) == 0;
-}
-
-/* Reads a list of at most `most` numbers with commas between them, and returns how many there were. */
-static unsigned numbers(const char *text, const char *key, uint64_t *values, unsigned most)
-{
-    unsigned count = 0;
-    for (const char *at = field(text, key); *at != '\n'; count++) {
-        size_t digits = strspn(at, "0123456789");
-        if (count == most || digits == 0 || digits > 18)
-            damaged(key);
-        for (values[count] = 0; digits--; at++)
-            values[count] = values[count] * 10 + (uint64_t)(*at - '0');
-        at += *at == ',';
-    }
-    return count;
+    if (!value)
+        damaged(key);
+    return value;
 }
 
 static uint64_t number(const char *text, const char *key)
 {
     uint64_t value;
-    if (numbers(text, key, &value, 1) != 1)
+    if (field_numbers(text, key, &value, 1) != 1)
         damaged(key);
     return value;
 }
 
+static void read_borrowing(const char *text)
+{
+    uint64_t least = number(text, "least_sms"), most = number(text, "max_sms");
+    if (least == 0 || least > loaded.sm_count)
+        damaged("least_sms");
+    if (most < least || most > 2 * MAX_GROUPS)
+        damaged("max_sms");
+    loaded.least_sms = (unsigned)least;
+    loaded.max_sms = (unsigned)most;
+    loaded.low_priority = field_is(text, "priority", "Low");
+    steering = borrowing = true;
+}
+
 static void read_partition(const char *text)
 {
-    uint64_t values[2 * MAX_GROUPS];
-    loaded.sm_count = numbers(text, "sms", values, 2 * MAX_GROUPS);
-    if (loaded.sm_count == 0)
+    uint64_t sms[2 * MAX_GROUPS];
+    int sm_count = field_numbers(text, "sms", sms, 2 * MAX_GROUPS);
+    if (sm_count <= 0)
         damaged("sms");
+    loaded.sm_count = loaded.least_sms = loaded.max_sms = (unsigned)sm_count;
     if (field_is(text, "split", "whole")) {
         loaded.split = SPLIT_WHOLE;
         return;
@@ -118,25 +111,16 @@ static void read_partition(const char *text)
     if (number(text, "split_groups") > MAX_GROUPS)
         damaged("split_groups");
     loaded.split_groups = (unsigned)number(text, "split_groups");
-    loaded.group_count = numbers(text, "groups", values, MAX_GROUPS);
-    if (loaded.group_count == 0)
+    if (field_groups(text, "groups", loaded.split_groups, &loaded.groups) <= 0)
         damaged("groups");
-    bool seen[MAX_GROUPS] = {0};
-    for (unsigned i = 0; i < loaded.group_count; i++) {
-        if (values[i] >= loaded.split_groups || seen[values[i]])
-            damaged("groups");
-        seen[values[i]] = true;
-        loaded.groups[i] = (unsigned)values[i];
-    }
+    if (field(text, "max_sms"))
+        read_borrowing(text);
 }
-
-#define MOST_TEXT 16384
 
 static void read_text(int file, char *text)
 {
-    if (read(file, text, MOST_TEXT - 1) < 0)
+    if (!read_fields(file, text))
         stop("cannot read %s/assignment: %s", slot(), strerror(errno));
-    close(file);
     if (number(text, "version") != 1)
         stop("%s/assignment has format version %llu, which this library does not know", slot(),
              (unsigned long long)number(text, "version"));
@@ -145,7 +129,7 @@ static void read_text(int file, char *text)
 /* The memory file is never closed: that would drop the process's locks on it, whichever descriptor took them. */
 static void read_gpu_and_memory(const char *text, struct assignment *into)
 {
-    const char *uuid = field(text, "gpu_uuid");
+    const char *uuid = required(text, "gpu_uuid");
     snprintf(into->gpu_uuid, sizeof into->gpu_uuid, "%.*s", (int)strcspn(uuid, "\n"), uuid);
     into->memory_bytes = number(text, "memory_bytes");
     if (into->memory_bytes == 0)
@@ -168,10 +152,12 @@ static void load(void)
     if (!owner || !*owner)
         stop("FLOORPLAN_POD_UID is not set, so %s/assignment may be another pod's; pass the variable on to "
              "child processes", slot());
+    required(text, "owner");
     strangers_slot = !field_is(text, "owner", owner);
     if (strangers_slot)
         stop("%s/assignment belongs to another pod than %s", slot(), owner);
 
+    loaded.owner = strdup(owner);
     read_partition(text);
     read_gpu_and_memory(text, &loaded);
     follow_hold_file(open_beside("hold", O_RDONLY));
@@ -191,6 +177,7 @@ static void look(void)
     if (file >= 0) {
         read_text(file, text);
         read_gpu_and_memory(text, &shown);
+        shown.max_sms = field(text, "max_sms") ? (unsigned)number(text, "max_sms") : 0;
     }
 }
 

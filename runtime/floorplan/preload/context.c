@@ -27,29 +27,28 @@ static bool whole_gpu(void)
     return assignment()->split == SPLIT_WHOLE;
 }
 
-/* Repeats the split that the prober measured, and combines the assigned groups. Call with the mutex held. */
-static CUdevResourceDesc partition(void)
+/* Repeats the split that the prober measured, and combines some of its groups. Call with the mutex held. */
+static CUresult describe(groups set, CUdevResourceDesc *descriptor)
 {
-    static CUdevResource groups[MAX_GROUPS], chosen[MAX_GROUPS];
+    static CUdevResource split[MAX_GROUPS], chosen[MAX_GROUPS];
     const struct assignment *mine = assignment();
     bool aligned = mine->split == SPLIT_ALIGNED;
     CUdevResource all = {0};
-    CUdevResourceDesc descriptor;
-    unsigned count = MAX_GROUPS, sms = 0;
+    unsigned count = MAX_GROUPS, taken = 0, sms = 0;
 
     MUST(cuDeviceGetDevResource, 0, &all, CU_DEV_RESOURCE_TYPE_SM);
-    MUST(cuDevSmResourceSplitByCount, groups, &count, &all, NULL,
+    MUST(cuDevSmResourceSplitByCount, split, &count, &all, NULL,
          aligned ? 0 : CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, aligned ? 8 : 2);
     if (count != mine->split_groups)
         stop("the driver splits this GPU into %u groups, but it was probed with %u", count, mine->split_groups);
-    for (unsigned i = 0; i < mine->group_count; i++) {
-        chosen[i] = groups[mine->groups[i]];
-        sms += chosen[i].sm_count;
+    for (unsigned group = 0; group < count; group++) {
+        if (has_group(set, group))
+            chosen[taken++] = split[group];
+        sms += has_group(mine->groups, group) ? split[group].sm_count : 0;
     }
     if (sms != mine->sm_count)
         stop("the assigned groups hold %u SMs, but the assignment lists %u", sms, mine->sm_count);
-    MUST(cuDevResourceGenerateDesc, &descriptor, chosen, mine->group_count);
-    return descriptor;
+    return DRIVER(cuDevResourceGenerateDesc)(descriptor, chosen, taken);
 }
 
 /* A read holds room in its SM's L1 cache until memory answers. With the smallest L1, fewer reads stand in the queues
@@ -64,14 +63,48 @@ static void pace_if_asked(CUcontext context)
     MUST(cuCtxPopCurrent_v2, &context);
 }
 
-static CUresult make_green(struct green *made)
+static CUresult make_from(CUdevResourceDesc descriptor, CUgreenCtx *green, CUcontext *context)
 {
-    CUresult result = DRIVER(cuGreenCtxCreate)(&made->green, partition(), 0, CU_GREEN_CTX_DEFAULT_STREAM);
+    CUresult result = DRIVER(cuGreenCtxCreate)(green, descriptor, 0, CU_GREEN_CTX_DEFAULT_STREAM);
     if (result == CUDA_SUCCESS) {
-        MUST(cuCtxFromGreenCtx, &made->context, made->green);
-        pace_if_asked(made->context);
+        MUST(cuCtxFromGreenCtx, context, *green);
+        pace_if_asked(*context);
     }
     return result;
+}
+
+static CUresult make_green(struct green *made)
+{
+    CUdevResourceDesc descriptor;
+    require_success("cuDevResourceGenerateDesc", describe(assignment()->groups, &descriptor));
+    return make_from(descriptor, &made->green, &made->context);
+}
+
+CUresult green_on(groups set, CUgreenCtx *green, CUcontext *context)
+{
+    CUdevResourceDesc descriptor;
+    pthread_mutex_lock(&mutex);
+    CUresult result = describe(set, &descriptor) ?: make_from(descriptor, green, context);
+    if (result == CUDA_SUCCESS && *context == retired)
+        retired = NULL;
+    pthread_mutex_unlock(&mutex);
+    return result;
+}
+
+bool is_standin(CUcontext context)
+{
+    pthread_mutex_lock(&mutex);
+    bool found = context == standin.context;
+    for (struct green *each = created; each; each = each->next)
+        found |= each->context == context;
+    pthread_mutex_unlock(&mutex);
+    return found;
+}
+
+static void start_watching(void)
+{
+    stop_safely();
+    activity_start();
 }
 
 /* Builds the stand-in if there is none. A failure, such as a lack of memory, is the caller's to report. */
@@ -90,7 +123,7 @@ static CUresult ensure_standin(void)
             result = make_green(&made);
         if (result == CUDA_SUCCESS) {
             static pthread_once_t once = PTHREAD_ONCE_INIT;
-            pthread_once(&once, stop_safely);
+            pthread_once(&once, start_watching);
             standin.green = made.green;
             __atomic_store_n(&standin.context, made.context, __ATOMIC_RELEASE);
         }
@@ -126,6 +159,10 @@ HOOK(cuCtxPushCurrent_v2, cuCtxPushCurrent, 4000, CUcontext context)
 
 HOOK(cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxReset, 11000, CUdevice device)
 {
+    if (device == 0) {
+        activity_forget(NULL);
+        lanes_forget(NULL, NULL);
+    }
     pthread_mutex_lock(&mutex);
     if (standin.context && device == 0) {
         CUcontext current = NULL;
@@ -159,14 +196,25 @@ HOOK(cuDeviceGetDevResource, cuDeviceGetDevResource, 12040, CUdevice device, CUd
     return ensure_standin() ?: DRIVER(cuGreenCtxGetDevResource)(standin.green, resource, type);
 }
 
-/* Synchronising the primary context covers the program's own green contexts, so its stand-in must too. */
+/* Synchronising the primary context covers the program's own green contexts, so its stand-in must too. The work of
+ * any context of a borrower may be in another. */
 static bool covers_others(CUcontext context)
 {
-    if (!__atomic_load_n(&splits_itself, __ATOMIC_RELAXED))
+    if (!borrowing && !__atomic_load_n(&splits_itself, __ATOMIC_RELAXED))
         return false;
     if (!context)
         DRIVER(cuCtxGetCurrent)(&context);
-    return context && context == standin.context;
+    return context && primary && (borrowing || context == standin.context);
+}
+
+HOOK(cuCtxRecordEvent, cuCtxRecordEvent, 12050, CUcontext context, CUevent event)
+{
+    return DRIVER(cuCtxRecordEvent)(covers_others(context) ? primary : context, event);
+}
+
+HOOK(cuCtxWaitEvent, cuCtxWaitEvent, 12050, CUcontext context, CUevent event)
+{
+    return DRIVER(cuCtxWaitEvent)(covers_others(context) ? primary : context, event);
 }
 
 HOOK(cuCtxSynchronize_v2, cuCtxSynchronize, 13000, CUcontext context)
@@ -243,6 +291,9 @@ HOOK(cuCtxCreate_v4, cuCtxCreate, 12050, CUcontext *context, void *parameters, u
 
 HOOK(cuCtxDestroy_v2, cuCtxDestroy, 4000, CUcontext context)
 {
+    activity_forget(NULL);
+    if (context)
+        lanes_forget(context, NULL);
     pthread_mutex_lock(&mutex);
     struct green **link = &created;
     while (*link && (*link)->context != context)
@@ -262,4 +313,14 @@ HOOK(cuCtxDestroy_v2, cuCtxDestroy, 4000, CUcontext context)
     CUresult result = DRIVER(cuGreenCtxDestroy)(made->green);
     free(made);
     return result;
+}
+
+/* A context of the program's own takes its streams with it. */
+WRAPPER(cuGreenCtxDestroy, cuGreenCtxDestroy, 12040, NOBODY, CUgreenCtx green)
+{
+    CUcontext context = NULL;
+    activity_forget(NULL);
+    if (borrowing && DRIVER(cuCtxFromGreenCtx)(&context, green) == CUDA_SUCCESS)
+        lanes_forget(context, NULL);
+    return DRIVER(cuGreenCtxDestroy)(green);
 }

@@ -14,6 +14,9 @@ typedef struct CUdevResourceDesc_st *CUdevResourceDesc;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
 typedef struct CUfunc_st *CUfunction;
+typedef struct CUgraph_st *CUgraph;
+typedef struct CUgraphNode_st *CUgraphNode;
+typedef struct CUgraphExec_st *CUgraphExec;
 typedef struct CUmemPoolHandle_st *CUmemoryPool;
 
 enum {
@@ -21,6 +24,7 @@ enum {
     CUDA_ERROR_INVALID_VALUE = 1,
     CUDA_ERROR_OUT_OF_MEMORY = 2,
     CUDA_ERROR_DEINITIALIZED = 4,
+    CUDA_ERROR_NOT_READY = 600,
 
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
     CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133,
@@ -36,6 +40,13 @@ enum {
     CU_MEM_LOCATION_TYPE_HOST = 2, /* the later types are the host's too */
     CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
+    CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+    CU_GRAPH_NODE_TYPE_KERNEL = 0,
+    CU_GRAPH_NODE_TYPE_MEMCPY = 1,
+    CU_GRAPH_NODE_TYPE_MEMSET = 2,
+    CU_GRAPH_NODE_TYPE_GRAPH = 4,
+    CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD = 2,
+    CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH = 4,
 };
 
 #define CU_STREAM_LEGACY ((CUstream)1)
@@ -58,6 +69,13 @@ typedef struct {
     unsigned grid[3], block[3], shared_bytes;
     CUstream stream;
 } CUDA_LAUNCH_PARAMS;
+
+typedef struct {
+    CUfunction function;
+    unsigned grid[3], block[3], shared_bytes;
+    void **arguments, **extra, *kernel;
+    CUcontext context;
+} CUDA_KERNEL_NODE_PARAMS;
 
 typedef struct {
     int id;
@@ -100,7 +118,6 @@ CUresult cuDevSmResourceSplitByCount(CUdevResource *groups, unsigned *count, con
                                      CUdevResource *remainder, unsigned flags, unsigned least);
 CUresult cuDevResourceGenerateDesc(CUdevResourceDesc *descriptor, CUdevResource *groups, unsigned count);
 CUresult cuGreenCtxCreate(CUgreenCtx *green, CUdevResourceDesc descriptor, CUdevice device, unsigned flags);
-CUresult cuGreenCtxDestroy(CUgreenCtx green);
 CUresult cuGreenCtxGetDevResource(CUgreenCtx green, CUdevResource *resource, int type);
 CUresult cuCtxFromGreenCtx(CUcontext *context, CUgreenCtx green);
 CUresult cuStreamIsCapturing(CUstream stream, int *status);
@@ -113,6 +130,23 @@ CUresult cuEventCreate(CUevent *event, unsigned flags);
 CUresult cuEventRecord(CUevent event, CUstream stream);
 CUresult cuEventDestroy_v2(CUevent event);
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags);
+CUresult cuEventQuery(CUevent event);
+CUresult cuStreamQuery(CUstream stream);
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context);
+CUresult cuStreamGetPriority(CUstream stream, int *priority);
+CUresult cuGreenCtxStreamCreate(CUstream *stream, CUgreenCtx green, unsigned flags, int priority);
+CUresult cuThreadExchangeStreamCaptureMode(int *mode);
+CUresult cuGraphClone(CUgraph *copy, CUgraph graph);
+CUresult cuGraphDestroy(CUgraph graph);
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count);
+CUresult cuGraphNodeGetType(CUgraphNode node, int *type);
+CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode node, CUgraph *child);
+CUresult cuGraphKernelNodeGetParams_v2(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS *parameters);
+CUresult cuGraphKernelNodeSetParams_v2(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *parameters);
+CUresult cuGraphMemcpyNodeGetParams(CUgraphNode node, void *parameters);
+CUresult cuGraphMemcpyNodeSetParams(CUgraphNode node, const void *parameters);
+CUresult cuGraphMemsetNodeGetParams(CUgraphNode node, void *parameters);
+CUresult cuGraphMemsetNodeSetParams(CUgraphNode node, const void *parameters);
 CUresult cuFuncGetName(const char **name, CUfunction function);
 CUresult cuKernelGetName(const char **name, CUfunction kernel);
 int nvmlDeviceGetUUID(nvmlDevice device, char *uuid, unsigned length);

@@ -10,6 +10,7 @@ __asm__(".symver dlinfo,dlinfo@GLIBC_2.3.3");
 OLDEST(dlvsym);
 OLDEST(pthread_create);
 OLDEST(pthread_key_create);
+OLDEST(pthread_mutex_trylock);
 OLDEST(pthread_once);
 OLDEST(pthread_setspecific);
 OLDEST(pthread_sigmask);

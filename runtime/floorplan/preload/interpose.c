@@ -120,9 +120,16 @@ __asm__(".text\n"
         "    .cfi_endproc\n"
         ".size dlsym, . - dlsym\n");
 
+/* The CUDA runtime looks its functions up before it starts the driver. */
+static bool assignment_borrows(void)
+{
+    const struct assignment *shown = assignment_to_show();
+    return shown && shown->max_sms;
+}
+
 static CUresult unknown_version(void)
 {
-    stop("the program called a version of a CUDA context or memory function that this library does not know");
+    stop("the program called a version of a CUDA context, memory or graph function that this library does not know");
 }
 
 EXPORT CUresult cuGetProcAddress_v2(const char *, void **, int, uint64_t, int *);
@@ -142,7 +149,7 @@ static void *wrapper_for(const char *name, void *address)
         DRIVER(cuGetProcAddress_v2)(name, &original, hook->version, flags, &status);
         if (original == address)
             return hook->wrapper;
-        if (hook->vital)
+        if (hook->vital == EVERYONE || (hook->vital == BORROWERS && assignment_borrows()))
             answer = (void *)unknown_version;
     }
     return answer;

@@ -229,8 +229,8 @@ static CUresult admit_pooled(CUresult result, CUdeviceptr *pointer, CUmemoryPool
     if (fits)
         return CUDA_SUCCESS;
 
-    DRIVER(cuMemFreeAsync)(*pointer, stream);
-    DRIVER(cuStreamSynchronize)(stream);
+    IN_ORDER(stream, MARKS_ORDER, DRIVER(cuMemFreeAsync)(*pointer, stream));
+    IN_ORDER(stream, WAITS, DRIVER(cuStreamSynchronize)(stream));
     DRIVER(cuMemPoolTrimTo)(pool, 0);
     *pointer = 0;
     return CUDA_ERROR_OUT_OF_MEMORY;
@@ -239,7 +239,8 @@ static CUresult admit_pooled(CUresult result, CUdeviceptr *pointer, CUmemoryPool
 HOOK(cuMemAllocAsync, cuMemAllocAsync, 11020, CUdeviceptr *pointer, size_t bytes, CUstream stream)
 {
     stream = real_stream(stream);
-    return admit_pooled(IN_ORDER(stream, DRIVER(cuMemAllocAsync)(pointer, bytes, stream)), pointer, NULL, stream);
+    CUresult result = IN_ORDER(stream, MARKS_ORDER, DRIVER(cuMemAllocAsync)(pointer, bytes, stream));
+    return admit_pooled(result, pointer, NULL, stream);
 }
 
 HOOK(cuMemAllocAsync_ptsz, cuMemAllocAsync, 11020, CUdeviceptr *pointer, size_t bytes, CUstream stream)
@@ -251,7 +252,7 @@ HOOK(cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync, 11020, CUdeviceptr *point
      CUstream stream)
 {
     stream = real_stream(stream);
-    CUresult result = IN_ORDER(stream, DRIVER(cuMemAllocFromPoolAsync)(pointer, bytes, pool, stream));
+    CUresult result = IN_ORDER(stream, MARKS_ORDER, DRIVER(cuMemAllocFromPoolAsync)(pointer, bytes, pool, stream));
     return admit_pooled(result, pointer, pool, stream);
 }
 

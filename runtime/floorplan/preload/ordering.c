@@ -20,8 +20,9 @@ struct blocking {
 
 EXPORT CUresult cuCtxPushCurrent_v2(CUcontext);
 
-bool ordering_needed;
+bool steering;
 
+static bool ordering_needed;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct blocking *streams;
 static size_t count;
@@ -53,6 +54,17 @@ static bool capturing(CUstream stream)
     return DRIVER(cuStreamIsCapturing)(stream, &status) != CUDA_SUCCESS || status;
 }
 
+#define ON_LANE(stream, call)                                 \
+    ({                                                        \
+        struct turn turn_ = {0};                              \
+        if (borrowing)                                        \
+            stream = lane_enter(&turn_, stream, MARKS_ORDER); \
+        CUresult result_ = (call);                            \
+        if (turn_.lane)                                       \
+            lane_leave(&turn_);                               \
+        result_;                                              \
+    })
+
 /* Makes `waiter` wait for what `leader` holds now. Work that is being captured into a graph takes no part.
  * A failure here is a broken context, which the program's own call reports. */
 static bool follow(CUstream waiter, CUstream leader)
@@ -61,7 +73,8 @@ static bool follow(CUstream waiter, CUstream leader)
     if (capturing(waiter) || capturing(leader) ||
         DRIVER(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS)
         return false;
-    CUresult result = DRIVER(cuEventRecord)(event, leader) ?: DRIVER(cuStreamWaitEvent)(waiter, event, 0);
+    CUresult result = ON_LANE(leader, DRIVER(cuEventRecord)(event, leader))
+                          ?: ON_LANE(waiter, DRIVER(cuStreamWaitEvent)(waiter, event, 0));
     DRIVER(cuEventDestroy_v2)(event);
     return result == CUDA_SUCCESS;
 }
@@ -72,7 +85,7 @@ static void catch_up(struct blocking *leader)
         leader->ahead = !follow(CU_STREAM_LEGACY, leader->stream);
 }
 
-void order_before(CUstream stream)
+static void order_before(CUstream stream)
 {
     struct blocking *waiter;
     pthread_mutex_lock(&mutex);
@@ -87,7 +100,7 @@ void order_before(CUstream stream)
 }
 
 /* Work is noted only once it is queued, or another thread could wait too early and take that for done. */
-void order_after(CUstream stream)
+static void order_after(CUstream stream)
 {
     struct blocking *leader;
     pthread_mutex_lock(&mutex);
@@ -96,6 +109,21 @@ void order_after(CUstream stream)
     else if ((leader = find(stream)))
         leader->ahead = true;
     pthread_mutex_unlock(&mutex);
+}
+
+CUstream before_work(struct turn *turn, CUstream stream, enum work work)
+{
+    if (__atomic_load_n(&ordering_needed, __ATOMIC_RELAXED))
+        order_before(stream);
+    return borrowing ? lane_enter(turn, stream, work) : stream;
+}
+
+void after_work(struct turn *turn, CUstream named)
+{
+    if (turn->lane)
+        lane_leave(turn);
+    if (__atomic_load_n(&ordering_needed, __ATOMIC_RELAXED))
+        order_after(named);
 }
 
 void order_forget(CUcontext context)
@@ -120,6 +148,7 @@ HOOK(cuStreamCreateWithPriority, cuStreamCreateWithPriority, 5050, CUstream *str
         stop("the host is out of memory");
     streams[count++] = (struct blocking){.stream = *stream, .context = current_context()};
     __atomic_store_n(&ordering_needed, true, __ATOMIC_RELAXED);
+    __atomic_store_n(&steering, true, __ATOMIC_RELAXED);
     pthread_mutex_unlock(&mutex);
     return CUDA_SUCCESS;
 }
@@ -142,6 +171,10 @@ HOOK(cuStreamDestroy_v2, cuStreamDestroy, 4000, CUstream stream)
         *leaving = streams[--count];
     }
     pthread_mutex_unlock(&mutex);
+    if (!is_legacy(stream)) {
+        activity_forget(stream);
+        lanes_forget(NULL, stream);
+    }
     return DRIVER(cuStreamDestroy_v2)(stream);
 }
 

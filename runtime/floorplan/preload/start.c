@@ -17,6 +17,8 @@ static void configure_driver(void)
     setenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", limit, 1);
     /* A thread percentage lets kernels spill out of a green context, and makes cuBLAS give wrong results. */
     unsetenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
+    if (borrowing)
+        setenv("CUDA_MPS_CLIENT_PRIORITY", assignment()->low_priority ? "1" : "0", 1);
 }
 
 static void check_device(void)

@@ -31,6 +31,7 @@ static volatile sig_atomic_t fatal_signal;
 
 static void *drain(void *unused)
 {
+    activity_end();
     /* A context cannot be synchronised while a graph is being captured, so time is all that can be given. */
     for (int pass = 0; pass < (stopping ? 2 : 1); pass++) {
         if (stopping)
@@ -98,25 +99,30 @@ static void handle_unless_taken(int number, void (*handler)(int))
         sigaction(number, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART}, NULL);
 }
 
+bool start_thread(void *(*run)(void *))
+{
+    sigset_t all, before;
+    pthread_t thread;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int failed = pthread_create(&thread, NULL, run, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return !failed;
+}
+
 void stop_safely(void)
 {
     static const int signals[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
-    sigset_t all, before;
-    pthread_t thread;
 
     owner = getpid();
     sem_init(&asked, 0, 0);
     sem_init(&drained, 0, 0);
     atexit(wait_for_the_gpu);
     handle_unless_taken(HOLD_SIGNAL, hold);
-    if (owner == 1) /* the kernel drops signals for which a container's first process has no handler */
+    /* The kernel drops signals for which a container's first process has no handler. */
+    if (owner == 1 || !start_thread(await_signal))
         return;
-
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int failed = pthread_create(&thread, NULL, await_signal, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    for (size_t i = 0; !failed && i < sizeof signals / sizeof *signals; i++)
+    for (size_t i = 0; i < sizeof signals / sizeof *signals; i++)
         handle_unless_taken(signals[i], on_signal);
 }
 

@@ -19,6 +19,7 @@ MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 CLUSTER_LAUNCH = 120
 MPS_ENABLED = 133
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_COOPERATIVE = 2
 _CLUSTER_DIMENSION = 4
 
 
@@ -81,19 +82,26 @@ class Kernels:
         return value.value
 
     def launch(
-        self, name: str, blocks: int, *arguments: torch.Tensor | int, cluster: int = 1, threads: int = 1
+        self,
+        name: str,
+        blocks: int,
+        *arguments: torch.Tensor | int,
+        cluster: int = 1,
+        threads: int = 1,
+        cooperative: bool = False,
     ) -> None:
         """Launch on PyTorch's current stream. A block gets all of an SM's shared memory, and so the SM."""
         function, shared_bytes = c_void_p(), self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         _call(self._driver, "cuModuleGetFunction", byref(function), self._module, name.encode())
         _call(self._driver, "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        attribute = (_COOPERATIVE, (1,)) if cooperative else (_CLUSTER_DIMENSION, (cluster, 1, 1))
         config = _LaunchConfig(
             (blocks, 1, 1),
             (threads, 1, 1),
             shared_bytes,
             torch.cuda.current_stream().cuda_stream,
-            ctypes.pointer(_LaunchAttribute(_CLUSTER_DIMENSION, (cluster, 1, 1))),
-            cluster > 1,
+            ctypes.pointer(_LaunchAttribute(*attribute)),
+            cooperative or cluster > 1,
         )
         values = [
             c_longlong(item.data_ptr() if isinstance(item, torch.Tensor) else item) for item in arguments

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 
 from floorplan.sides import SURVEY_ADDRESSES, SURVEY_STRIDE, classify
 from floorplan.verify.check import CannotCheck, Check, judged
 from floorplan.verify.kernels import MPS_ENABLED, Kernels
+from floorplan.verify.slot import read_fields, slot
 
 # More blocks than any GPU has SMs, each held for longer than the GPU takes to start them all.
 _BLOCKS = 512
@@ -22,9 +21,9 @@ _SURVEYS = 3
 
 
 def check_placement() -> list[Check]:
-    path = Path(os.environ.get("FLOORPLAN_SLOT") or "/run/floorplan/slot") / "assignment"
+    path = slot() / "assignment"
     try:
-        fields = {key: value for key, _, value in (line.partition("=") for line in path.read_text().split())}
+        fields = read_fields(path)
         sides, limit, split = fields["sides"].split(","), int(fields["memory_bytes"]), fields["split"]
     except (OSError, KeyError, ValueError) as error:
         return [judged("assignment", False, f"this process is in no partition: {path}: {error!r}")]
@@ -50,11 +49,16 @@ def check_placement() -> list[Check]:
     return checks
 
 
-def reach(kernels: Kernels, cluster: int) -> int:
-    """How many SMs can run blocks of such clusters at one time."""
+def hold(kernels: Kernels, cluster: int = 1) -> torch.Tensor:
+    """Fills every SM that the process may use. Each row has a block's SM, start and end."""
     rows = torch.zeros(_BLOCKS, 3, dtype=torch.int64, device="cuda")
     kernels.launch("hold", _BLOCKS, rows, _HOLD_NS, cluster=cluster)
-    _, starts, ends = rows.cpu().T
+    return rows
+
+
+def reach(kernels: Kernels, cluster: int) -> int:
+    """How many SMs can run blocks of such clusters at one time."""
+    _, starts, ends = hold(kernels, cluster).cpu().T
     return int(((starts[None] <= starts[:, None]) & (starts[:, None] < ends[None])).sum(1).max())
 
 

@@ -39,10 +39,13 @@ def _run(only: str | None) -> list[Check]:
     if not torch.cuda.is_available():
         raise CannotCheck(f"no GPU: PyTorch {torch.__version__} finds no CUDA device")
 
+    from floorplan.verify.borrowing import check_loans, on_own_sms
     from floorplan.verify.numerics import check_numerics
     from floorplan.verify.placement import check_placement
 
-    return [
-        *(check_placement() if only != "numerics" else []),
-        *(check_numerics() if only != "placement" else []),
-    ]
+    with on_own_sms():
+        checks = [
+            *(check_placement() if only != "numerics" else []),
+            *(check_numerics() if only != "placement" else []),
+        ]
+    return [*checks, *check_loans(numerics=only != "placement")]
