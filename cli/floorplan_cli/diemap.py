@@ -1,7 +1,7 @@
 """The die map, as text for a terminal."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 from rich.console import Console
@@ -11,15 +11,18 @@ from floorplan_core.api.fingerprint import fingerprint
 from floorplan_core.api.quantity import format_bytes
 from floorplan_core.api.topology import GPUTopology
 from floorplan_core.display.die import Die, DieSide, Row, Tenant, die_of, sm_ranges
+from floorplan_core.display.figures import GpuFigures
 
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
 _FREE = "."
 _KEY = f"One character is one SM: a letter is a tenant, {_FREE} is free, and ( ) is a lone pair."
 
 
-def render(gpus: Iterable[GPUTopology], *, ids: bool = False) -> Text:
+def render(
+    gpus: Iterable[GPUTopology], figures: Mapping[str, GpuFigures] | None = None, *, ids: bool = False
+) -> Text:
     """Each GPU's sides, GPCs and tenants. `.plain` has the same without colour."""
-    return die_map([die_of(gpu) for gpu in gpus], ids=ids)
+    return die_map([die_of(gpu, figures=(figures or {}).get(gpu.name)) for gpu in gpus], ids=ids)
 
 
 def die_map(dies: Sequence[Die], *, ids: bool = False) -> Text:
@@ -54,7 +57,7 @@ def _die_lines(die: Die, ids: bool) -> list[Text]:
         lines.append(Text(printable(detail), "yellow" if health.state == "Healthy" else "red"))
     if not die.sides:
         return lines
-    lines.append(Text(die.free))
+    lines += map(Text, filter(None, (die.free, die.figures.load())))
 
     blocks = [_side_lines(die, side) for side in die.sides]
     width = max(map(len, blocks[0])) + 4
@@ -73,6 +76,12 @@ def _die_lines(die: Die, ids: bool) -> list[Text]:
     ]
     for tenant, line in zip(die.tenants, columns(legend), strict=True):
         lines.append(Text.assemble("  ", _mark(tenant), "  ", line))
+        labelled = zip(("busy", "borrowed", "lent"), tenant.figures.cells(), strict=True)
+        if remarks := [
+            *filter(None, [tenant.terms]),
+            *(f"{label} {cell}" for label, cell in labelled if cell),
+        ]:
+            lines.append(Text(f"     {'; '.join(remarks)}"))
         if ids:
             lines.append(Text(f"     SMs {sm_ranges(tenant.share.sms)}"))
     return lines

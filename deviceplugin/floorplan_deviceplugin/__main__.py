@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
+from floorplan_core.api.fingerprint import label_value
 from floorplan_core.api.topology import LedgerEntry, TopologySpec
 from floorplan_core.kube.client import PODS, TOPOLOGIES, Object, connect
-from floorplan_core.names import topology_name
+from floorplan_core.kube.mirror import Mirror
+from floorplan_core.names import NODE_LABEL, topology_name
 from floorplan_deviceplugin.kubelet.client import Kubelet
 from floorplan_deviceplugin.kubelet.node import Node
 from floorplan_deviceplugin.kubelet.plugin import Plugin
@@ -19,6 +21,11 @@ from floorplan_node.state import NodeState
 async def _run(options: argparse.Namespace) -> None:
     state = NodeState(options.state_dir.absolute())
     async with connect() as kube:
+        topologies = Mirror(kube, TOPOLOGIES, labels=f"{NODE_LABEL}={label_value(options.node)}")
+
+        def watched_ledger(gpu: TopologySpec) -> object:
+            topology = topologies.named(topology_name(options.node, gpu.index)) or {}
+            return (topology.get("status") or {}).get("assignments")
 
         async def read_ledger(gpu: TopologySpec) -> list[LedgerEntry]:
             name = topology_name(options.node, gpu.index)
@@ -37,11 +44,16 @@ async def _run(options: argparse.Namespace) -> None:
             by_mount=options.request_by_mount,
             driver=HostFolder(root.absolute(), options.host_driver_root or root.absolute()) if root else None,
         )
-        editor = Editor(state, handover)
-        plugin = Plugin(
-            Node(state=state, kubelet=kubelet, editor=editor, read_ledger=read_ledger, read_pod=read_pod)
+        node = Node(
+            state=state,
+            kubelet=kubelet,
+            editor=Editor(state, handover),
+            read_ledger=read_ledger,
+            read_pod=read_pod,
+            watched_ledger=watched_ledger,
         )
-        jobs = [plugin.run()]
+        plugin = Plugin(node)
+        jobs = [plugin.run(), topologies.run()]
         if options.port:
             app = service.health_app("Floorplan device plugin", live=lambda: None, ready=plugin.unready)
             jobs.append(service.serve(app, options.port))

@@ -8,9 +8,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from floorplan_core.display.figures import FIGURES_PATH
 from floorplan_node import service
 from floorplan_prober.daemon import Prober
-from floorplan_prober.metrics import gpu_metrics, tenant_metrics
+from floorplan_prober.metrics import gpu_metrics, node_figures, tenant_metrics
 
 
 def make_app(prober: Prober) -> FastAPI:
@@ -35,6 +36,11 @@ def make_app(prober: Prober) -> FastAPI:
         if not prober.survey or index not in prober.survey.reports:
             raise HTTPException(404, f"this node has no GPU {index}")
         return prober.survey.reports[index].spec.wire()
+
+    @app.get(FIGURES_PATH)
+    async def figures() -> dict[str, Any]:
+        """Each GPU's utilisation and power, and its tenants' busy time and loans."""
+        return node_figures(prober.survey.reports if prober.survey else {}).wire()
 
     @app.get("/metrics")
     async def metrics() -> Response:

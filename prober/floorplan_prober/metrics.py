@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from floorplan_core.display.figures import GpuFigures, NodeFigures, TenantFigures
 from floorplan_core.names import topology_name
 from floorplan_prober.health.faults import classify
 from floorplan_prober.survey import Report
@@ -67,10 +68,13 @@ def tenant_metrics(reports: Mapping[int, Report], view: View) -> Iterator[Metric
             ("memory_used_bytes", "GPU memory of the pod's processes. Absent while none uses the GPU."),
         )
     )
-    busy = CounterMetricFamily(
-        "floorplan_tenant_busy_seconds",
-        "Time in which the pod ran kernels. Absent while it has neighbours.",
-        labels=_TENANT,
+    busy, borrowed, lent = (
+        CounterMetricFamily(f"floorplan_tenant_{name}", meaning, labels=_TENANT)
+        for name, meaning in (
+            ("busy_seconds", "Time in which the pod had work on the GPU. Absent while that is not known."),
+            ("borrowed_sm_seconds", "The pod's busy time, times the SMs beyond its own that it could use."),
+            ("lent_sm_seconds", "What the pod's neighbours borrowed of its SMs."),
+        )
     )
     for index, report in reports.items():
         # A pod that was deleted by force can share the ledger, for a moment, with the next of its name.
@@ -80,6 +84,25 @@ def tenant_metrics(reports: Mapping[int, Report], view: View) -> Iterator[Metric
             limit.add_metric(labels, entry["memoryBytes"])
             if (in_use := report.occupants.memory_bytes_by_pod.get(entry.get("podUID", ""))) is not None:
                 used.add_metric(labels, in_use)
-            if (seconds := report.busy_seconds_by_pod.get(entry.get("podUID", ""))) is not None:
-                busy.add_metric(labels, seconds)
-    yield from (sms, limit, used, busy)
+            figures = report.figures.get(entry["id"], TenantFigures())
+            for family, total in (
+                (busy, figures.busy_seconds),
+                (borrowed, figures.borrowed_sm_seconds),
+                (lent, figures.lent_sm_seconds),
+            ):
+                if total is not None:
+                    family.add_metric(labels, total)
+    yield from (sms, limit, used, busy, borrowed, lent)
+
+
+def node_figures(reports: Mapping[int, Report]) -> NodeFigures:
+    """The same figures, for the operator's page and `floorplan show`."""
+    gpus = {}
+    for report in reports.values():
+        usage = report.usage
+        gpus[topology_name(report.spec.node, report.spec.index)] = GpuFigures(
+            utilization=usage.utilization if usage else None,
+            power_watts=usage.power_watts if usage else None,
+            tenants=report.figures,
+        )
+    return NodeFigures(gpus=gpus)

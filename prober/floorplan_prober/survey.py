@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from floorplan_core.api.topology import Finding, Health, TopologySpec
+from floorplan_core.display.figures import TenantFigures
 from floorplan_core.errors import FloorplanError
 from floorplan_node.processes import PROC, identify
 from floorplan_node.state import Inventory, MpsOrder, MpsReport, NodeState
@@ -18,6 +19,7 @@ from floorplan_prober.health.busytime import BusyTime
 from floorplan_prober.health.claims import Claims
 from floorplan_prober.health.faults import Fault, Faults
 from floorplan_prober.health.findings import Inspector
+from floorplan_prober.health.meter import Meter, entries_of, pinned
 from floorplan_prober.health.occupants import Identify, Occupants
 from floorplan_prober.probe import probe, unprobed
 from floorplan_prober.view import EXCLUDE_ANNOTATION, View
@@ -45,7 +47,8 @@ class Report:
     mps_contexts: int | None = None
     usage: Usage | None = None
     occupants: Occupants = field(default_factory=Occupants)
-    busy_seconds_by_pod: dict[str, float] = field(default_factory=dict)
+    figures: dict[str, TenantFigures] = field(default_factory=dict)
+    """By ledger entry id."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Survey:
         self._claims = Claims(earlier.claims if earlier else {}, identify, proc)
         self._attempts: dict[Device, _Attempt] = {}
         self._busy: defaultdict[str, BusyTime] = defaultdict(BusyTime)
+        self._meters: defaultdict[str, Meter] = defaultdict(Meter)
         self._connections: dict[int, Connections] = {}
         self._connections_read: tuple[list[Device], float] = [], 0.0
         self._misses: Counter[int] = Counter()
@@ -126,8 +130,11 @@ class Survey:
         findings = self._inspectors[device.uuid].inspect(tenants, slots, occupants, real=real, whole=whole)
         place = self._connections.get(index, Connections())
         more = {"findings": findings or None, "numa_node": place.numa_node, "links": place.links or None}
-        busy = self._busy[device.uuid].sample(tenants, usage, occupants)
-        return replace(report, spec=report.spec.model_copy(update=more), busy_seconds_by_pod=busy)
+        entries = entries_of(view.ledger(index))
+        spec = report.spec.model_copy(update={**more, "pinned": pinned(entries, slots) or None})
+        estimates = self._busy[device.uuid].sample(tenants, usage, occupants)
+        figures = self._meters[device.uuid].sample(spec, entries, slots, estimates)
+        return replace(report, spec=spec, figures=figures)
 
     def _lost(self, index: int, device: Device | None, view: View, cause: str) -> Report | None:
         self._misses[index] += 1
@@ -252,7 +259,8 @@ class Survey:
         # When GPUs are renumbered, the report on a vacated index still has the UUID of one that moved.
         gpus = [r.spec for r in reports if r.in_service or r.spec.uuid not in in_service]
         # A device plugin of an earlier release refuses a spec that has these fields.
-        gpus = [spec.model_copy(update=dict.fromkeys(("findings", "numa_node", "links"))) for spec in gpus]
+        later = dict.fromkeys(("findings", "numa_node", "links", "pinned"))
+        gpus = [spec.model_copy(update=later) for spec in gpus]
         minors = {device.uuid: device.minor for device in devices if device.minor is not None}
         claims = self._claims.by_uuid
         self._state.write_inventory(Inventory(gpus=gpus, in_service=in_service, minors=minors, claims=claims))

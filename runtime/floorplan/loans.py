@@ -16,6 +16,7 @@ from floorplan.activity import ACTIVITY_FILE
 
 LOANS_FILE = "loans"
 MAX_LENDERS = 64
+_LINKS = "lender*.activity"
 
 
 def write_loans(slot: Path, owner: str, groups: Iterable[int], lenders: Mapping[Path, Iterable[int]]) -> None:
@@ -27,13 +28,16 @@ def write_loans(slot: Path, owner: str, groups: Iterable[int], lenders: Mapping[
     lines += [f"lender{number}={_listed(touched)}" for number, touched in enumerate(lenders.values())]
     text = "".join(f"{line}\n" for line in lines).encode()
     text += b"check=%d\n" % zlib.crc32(text)
-    links = {slot / f"lender{n}.activity": lender / ACTIVITY_FILE for n, lender in enumerate(lenders)}
-    if _content(slot) == text and all(_inode(link) == _inode(file) for link, file in links.items()):
+    # A lender whose file cannot be linked counts as always busy.
+    files = [(number, lender / ACTIVITY_FILE) for number, lender in enumerate(lenders)]
+    links = {slot / f"lender{n}.activity": file for n, file in files if os.access(file, os.R_OK | os.W_OK)}
+    linked = {link: _inode(link) for link in slot.glob(_LINKS)}
+    if _content(slot) == text and linked == {link: _inode(file) for link, file in links.items()}:
         return
     # The numbers are about to mean other lenders.
     remove_loans(slot)
     for link, file in links.items():
-        with suppress(FileNotFoundError, PermissionError):  # such a lender counts as always busy
+        with suppress(FileNotFoundError, PermissionError):
             os.link(file, link)
     draft = slot / f".{LOANS_FILE}.{os.getpid()}"
     draft.write_bytes(text)
@@ -43,7 +47,7 @@ def write_loans(slot: Path, owner: str, groups: Iterable[int], lenders: Mapping[
 
 def remove_loans(slot: Path) -> None:
     (slot / LOANS_FILE).unlink(missing_ok=True)
-    for link in slot.glob("lender*.activity"):
+    for link in slot.glob(_LINKS):
         link.unlink()
 
 

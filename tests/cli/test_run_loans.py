@@ -1,15 +1,19 @@
 """`run` with tenants that borrow and lend, on the fake host of test_run."""
 
+import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from floorplan.activity import ACTIVITY_FILE
 from floorplan.assignment import read_assignment
 from floorplan.loans import LOANS_FILE, borrowed_groups
+from floorplan_cli.host import accounts
 from tests.cli.test_run import RUN, card, host  # noqa: F401
 from tests.core.builders import ask
 from tests.core.command import floorplan
+from tests.node.reporting import report
 
 # ruff: noqa: F811
 
@@ -70,3 +74,30 @@ def test_loans_are_written_again_only_if_damaged(host):
         assert borrowed_groups(borrower.slot) == ()
         host.topologies()
         assert path.read_bytes() == whole
+
+
+def test_show_gives_busy_time_and_loans_with_each_second_credited_to_the_lender_of_its_time(
+    host, card, monkeypatch
+):
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(accounts, "time", clock)
+    card.utilization, card.power_mw = 75, 300_000
+    with host.reserve(ask(16, max_sms="all"), "borrower") as borrower:
+        groups = borrowed_groups(borrower.slot)
+        report(borrower.slot, 10, dict.fromkeys(groups, 10))
+        clock.monotonic = lambda: 20.0
+        with host.reserve(ask(32, lend="Always"), "lender"):
+            report(borrower.slot, 13, dict.fromkeys(groups, 13))
+            clock.monotonic = lambda: 30.0
+            lines = floorplan("show", "--local").lines
+            (gpu,) = json.loads(floorplan("show", "--local", "-o", "json").out)["gpus"]
+    assert {
+        "75% utilisation, 300 W",
+        "up to 120 SMs; busy 13 s of 30; borrowed 1,352 SM-s",
+        "lends always; lent 96 SM-s",
+    } <= set(lines)
+    assert (gpu["utilization"], gpu["powerWatts"]) == (0.75, 300)
+    assert [
+        (tenant["workload"], *map(tenant.get, ("busySeconds", "borrowedSMSeconds", "lentSMSeconds")))
+        for tenant in gpu["tenants"]
+    ] == [("borrower", 13, 1352, None), ("lender", None, None, 96)]

@@ -137,8 +137,11 @@ class ServedPlugin:
         self.ledger, self.other_ledgers, self.pods = [], {}, {}
         self.publish(gpus)
 
-        async def read_ledger(gpu):
+        def watched(gpu):
             return list(self.other_ledgers.get(gpu.index, self.ledger))
+
+        async def read_ledger(gpu):
+            return watched(gpu)
 
         async def read_pod(name):
             if isinstance(pod := self.pods.get(name.name), Exception):
@@ -146,9 +149,8 @@ class ServedPlugin:
             return pod
 
         kubelet, editor = Kubelet(kubelet_root), Editor(state, handover)
-        self.plugin = Plugin(
-            Node(state=state, kubelet=kubelet, editor=editor, read_ledger=read_ledger, read_pod=read_pod)
-        )
+        readers = {"read_ledger": read_ledger, "read_pod": read_pod, "watched_ledger": watched}
+        self.plugin = Plugin(Node(state=state, kubelet=kubelet, editor=editor, **readers))
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
         self._thread.start()

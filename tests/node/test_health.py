@@ -21,6 +21,10 @@ from floorplan_prober.view import View
 from tests.node.fake_nvml import Card, FakeNvml
 
 TENANT = {
+    "id": "e1",
+    "split": "fine",
+    "groups": [0],
+    "fingerprint": "f",
     "namespace": "ml",
     "pod": "chat-1",
     "workload": "chat",
@@ -321,7 +325,9 @@ def test_links_and_numa_nodes_are_published_and_change_neither_fingerprint_epoch
     assert not {"links", "numaNode"} & rig.state.inventory().gpus[0].wire().keys()
 
 
-def test_a_pod_has_a_busy_time_only_while_all_work_on_its_gpu_is_its_own(rig, monkeypatch, clock):
+def test_a_pod_that_reports_nothing_has_a_busy_time_only_while_all_work_on_its_gpu_is_its_own(
+    rig, monkeypatch, clock
+):
     def figures(after_s=2):
         rig.look(after_s)
         families = [*gpu_metrics(rig.survey.reports, {}), *tenant_metrics(rig.survey.reports, rig.view())]
@@ -339,7 +345,7 @@ def test_a_pod_has_a_busy_time_only_while_all_work_on_its_gpu_is_its_own(rig, mo
     assert figures() == [0.25, 310.5, None]
     del rig.card.processes[20]
     assert figures() == [0.25, 310.5, 0]
-    rig.ledger.append(TENANT | {"pod": "other", "podUID": "u2"})
+    rig.ledger.append(TENANT | {"id": "e2", "pod": "other", "podUID": "u2"})
     assert figures() == [0.25, 310.5, None]
 
 

@@ -71,7 +71,7 @@ def test_allocate_gives_the_gpu_the_pipes_the_slot_and_the_preload(bench, h100):
     mounts = mounts_of(edits)
     assert all(host.exists() for host, _ in mounts.values())
     writable = [path for path, (_, read_only) in mounts.items() if not read_only]
-    assert writable == ["/run/floorplan/notes", "/run/floorplan/mps"]
+    assert writable == ["/run/floorplan/notes", "/run/floorplan/activity", "/run/floorplan/mps"]
     assert mounts["/run/floorplan/notes"][0].stat().st_mode & 0o777 == 0o666
     assert (
         mounts["/run/floorplan/libfloorplan-guard.so"][0].read_bytes() == payload.GUARD_LIBRARY.read_bytes()
@@ -88,7 +88,7 @@ def test_a_recorded_gpu_gives_no_device_and_no_mps_and_says_so(state, h100):
         ("NVIDIA_VISIBLE_DEVICES", "void"),
         ("FLOORPLAN_GPU_SOURCE", "Recorded"),
     }
-    assert [mount.container.name for mount in edits.mounts if not mount.read_only] == ["notes"]
+    assert [mount.container.name for mount in edits.mounts if not mount.read_only] == ["notes", "activity"]
 
 
 def test_running_tenants_keep_their_library_when_the_plugin_is_upgraded(state, tmp_path, monkeypatch):

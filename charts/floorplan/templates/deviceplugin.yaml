@@ -6,7 +6,7 @@
 {{- fail "node.handover=driverRoot needs node.driverRoot, the host folder that holds the driver" }}
 {{- end }}
 {{- include "floorplan.nodeAccount" (list . "deviceplugin" `
-- {apiGroups: [floorplan.dev], resources: [gputopologies], verbs: [get]}
+- {apiGroups: [floorplan.dev], resources: [gputopologies], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [pods], verbs: [get]}
 `) }}
 ---

@@ -6,16 +6,18 @@ import os
 import shutil
 import socket
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from floorplan.activity import reset_activity
 from floorplan.assignment import LOCK_FILE, SLOT_VARIABLE, Assignment, in_use, write_assignment
 from floorplan.payload import GUARD_LIBRARY, GUARD_VARIABLE, PRELOAD_LIBRARY
+from floorplan_cli.host.accounts import settle_slots
 from floorplan_core.api.partition import Partition
 from floorplan_core.api.topology import GPUTopology, LedgerEntry, Share, TopologySpec
+from floorplan_core.display.figures import GpuFigures
 from floorplan_core.display.summary import topology_status
 from floorplan_core.errors import FloorplanError
 from floorplan_core.names import MEMORY_TRAFFIC_VARIABLE, POD_UID_VARIABLE, topology_name
@@ -97,6 +99,21 @@ class Host:
         with self._exclusive():
             return [self._topology(gpu) for gpu in gpus]
 
+    def figures(self, gpus: Iterable[TopologySpec]) -> dict[str, GpuFigures]:
+        """By GPU name."""
+        nvml, figures = NvmlGpus(), {}
+        devices = {device.uuid: device for device in nvml.devices()}
+        for gpu in gpus:
+            with self._exclusive():
+                tenants = settle_slots(gpu, {slot: t.share for slot, t in self._tenants(gpu).items()})
+            utilization = power_watts = None
+            with suppress(FloorplanError):
+                usage = nvml.usage(devices[gpu.uuid])
+                utilization, power_watts = usage.utilization, usage.power_watts
+            name = topology_name(gpu.node, gpu.index)
+            figures[name] = GpuFigures(utilization=utilization, power_watts=power_watts, tenants=tenants)
+        return figures
+
     @contextmanager
     def reserve(
         self, partition: Partition, name: str, index: int | None = None, priority: int = 0
@@ -133,6 +150,7 @@ class Host:
         slot.mkdir(parents=True)
         reset_activity(slot)
         update_loans(gpu, tenants)
+        settle_slots(gpu, {slot: share})
         write_assignment(slot, Assignment.of(gpu, share, owner))
         # Copies, which an upgrade or a space in the package's path cannot take from the command's children.
         shutil.copy(PRELOAD_LIBRARY, slot)
@@ -170,20 +188,17 @@ class Host:
 
     def _tenants(self, gpu: TopologySpec) -> dict[Path, Tenant]:
         """The slots that a live process holds, oldest first. The others are removed."""
-        held = []
-        for slot in (self.root / "slots" / gpu.uuid).glob("*"):
-            if in_use(slot):
-                held.append(((slot / _ENTRY_FILE).stat().st_mtime_ns, slot))
-            else:
-                shutil.rmtree(slot)
-        tenants = {}
-        for _, slot in sorted(held):
-            stored = json.loads((slot / _ENTRY_FILE).read_text())
-            if stored["version"] != _ENTRY_VERSION:
-                raise FloorplanError(f"{slot} was reserved by a later version of Floorplan")
-            tenants[slot] = Tenant(
-                slot.name, LedgerEntry.parse(stored["entry"]), stored.get("oneSide", False)
-            )
+        slots = sorted((self.root / "slots" / gpu.uuid).glob("*"))
+        live = sorted(filter(in_use, slots), key=lambda slot: (slot / _ENTRY_FILE).stat().st_mtime_ns)
+        tenants = {slot: _read_tenant(slot) for slot in live}
+        shares = {slot: tenant.share for slot, tenant in tenants.items()}
+        ended = [slot for slot in slots if slot not in tenants]
+        for slot in ended:
+            with suppress(OSError, ValueError, FloorplanError):  # its launcher died while it made the slot
+                shares[slot] = _read_tenant(slot).share
+        settle_slots(gpu, shares)
+        for slot in ended:
+            shutil.rmtree(slot)
         return tenants
 
     @contextmanager
@@ -193,13 +208,16 @@ class Host:
             yield
 
 
+def _read_tenant(slot: Path) -> Tenant:
+    stored = json.loads((slot / _ENTRY_FILE).read_text())
+    if stored["version"] != _ENTRY_VERSION:
+        raise FloorplanError(f"{slot} was reserved by a later version of Floorplan")
+    return Tenant(slot.name, LedgerEntry.parse(stored["entry"]), stored.get("oneSide", False))
+
+
 def node_name() -> str:
     """This host's name, in a form that Kubernetes accepts."""
     name = "".join(
         c if c.isascii() and c.isalnum() else "-" for c in socket.gethostname().lower().split(".")[0]
     )
     return name.strip("-") or "localhost"
-
-
-def local_topologies() -> list[GPUTopology]:
-    return Host().topologies()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from floorplan_core.api.quantity import format_bytes
 from floorplan_core.api.topology import GPUTopology, Health, LedgerEntry, Outage, Share, TopologySpec
+from floorplan_core.display.figures import GpuFigures, TenantFigures
 from floorplan_core.display.stranded import stranded_sms
 from floorplan_core.placement import offered_memory
 
@@ -43,6 +44,7 @@ class Tenant:
     share: Share
     per_side: str
     """Such as 16/16."""
+    figures: TenantFigures
 
     @property
     def symbol(self) -> str:
@@ -52,6 +54,13 @@ class Tenant:
     def profile(self) -> str:
         gpus = len(self.share.gpus or []) if isinstance(self.share, LedgerEntry) else 0
         return f"{gpus} whole GPU{'s' * (gpus > 1)}" if gpus else self.share.profile
+
+    @property
+    def terms(self) -> str:
+        """Such as `up to 64 SMs, lends when idle`. Empty for a tenant that neither borrows nor lends."""
+        borrows = f"up to {self.share.borrowing.max_sms} SMs" if self.share.borrowing else None
+        lends = {"WhenIdle": "lends when idle", "Always": "lends always"}.get(self.share.lend or "")
+        return ", ".join(filter(None, (borrows, lends)))
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,7 @@ class Die:
     tenants: list[Tenant]
     holder: dict[int, Tenant]
     """By SM id."""
+    figures: GpuFigures
 
     @property
     def free(self) -> str:
@@ -77,13 +87,17 @@ class Die:
         return f"{amounts} free"
 
 
-def die_of(gpu: GPUTopology, planned: Iterable[tuple[str, Share]] = ()) -> Die:
+def die_of(
+    gpu: GPUTopology, planned: Iterable[tuple[str, Share]] = (), figures: GpuFigures | None = None
+) -> Die:
     """The GPU with the tenants of its ledger, followed by `planned` ones."""
     side_of = gpu.spec.sides()
     sizes = sorted(Counter(side_of.values()).items())
     held = [("/".join(filter(None, (entry.namespace, entry.pod))), entry) for entry in gpu.ledger]
+    figures = figures or GpuFigures()
+    measured = {n: figures.tenants[e.id] for n, e in enumerate(gpu.ledger) if e.id in figures.tenants}
     tenants = [
-        Tenant(number, name, share, per_side(gpu.spec, share))
+        Tenant(number, name, share, per_side(gpu.spec, share), measured.get(number, TenantFigures()))
         for number, (name, share) in enumerate([*held, *planned])
     ]
     return Die(
@@ -93,6 +107,7 @@ def die_of(gpu: GPUTopology, planned: Iterable[tuple[str, Share]] = ()) -> Die:
         sides=[DieSide(side, size, _rows(gpu.spec, side)) for side, size in sizes],
         tenants=tenants,
         holder={sm: tenant for tenant in tenants for sm in tenant.share.sms},
+        figures=figures,
     )
 
 

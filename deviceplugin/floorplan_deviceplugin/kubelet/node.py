@@ -14,6 +14,8 @@ from floorplan_node.state import NodeState
 ReadLedger = Callable[[TopologySpec], Awaitable[Sequence[LedgerEntry]]]
 ReadPod = Callable[[PodName], Awaitable[Object | None]]
 """None unless a pod of that name is bound to this node."""
+WatchedLedger = Callable[[TopologySpec], object]
+"""Something that changes when the ledger does, or None while that is not known. It makes no request."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +25,19 @@ class Node:
     editor: Editor
     read_ledger: ReadLedger
     read_pod: ReadPod
+    watched_ledger: WatchedLedger
     gpus: dict[int, TopologySpec] = field(default_factory=dict)
     """By index, the GPUs that are in service or have been."""
     in_service: set[int] = field(default_factory=set)
     preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held from the reading of a ledger until the container that it was read for is let through."""
+    ledgers: dict[str, Sequence[LedgerEntry]] = field(default_factory=dict)
+    """By UUID, the last ledger that was read while `preparing` was held."""
+
+    async def latest_ledger(self, gpu: TopologySpec) -> Sequence[LedgerEntry]:
+        """Call it with `preparing` held."""
+        ledger = self.ledgers[gpu.uuid] = await self.read_ledger(gpu)
+        return ledger
 
     def serving(self) -> list[TopologySpec]:
         return [self.gpus[index] for index in sorted(self.in_service)]

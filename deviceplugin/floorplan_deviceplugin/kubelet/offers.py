@@ -71,7 +71,7 @@ class SlotsOfOneGpu(_Slots):
         holders = await self.node.kubelet.holders(self.resource, ids)
         async with self.node.preparing:
             gpu = self.node.usable(self._index)
-            ledger = await self.node.read_ledger(gpu)
+            ledger = await self.node.latest_ledger(gpu)
             if len(holders) > 1:
                 holders = [pod for pod in holders if pod in {PodName(e.namespace, e.pod) for e in ledger}]
             if len(holders) != 1:
@@ -106,7 +106,9 @@ class SlotsOfAnyGpu(_Slots):
         pod, uid = await _holder(self, ids)
         async with self.node.preparing:
             gpu = self.node.usable(self.node.index_of(slot.uuid))
-            assignment = slots.prepare(self.node.state, gpu, slot, pod, await self.node.read_ledger(gpu), uid)
+            assignment = slots.prepare(
+                self.node.state, gpu, slot, pod, await self.node.latest_ledger(gpu), uid
+            )
         _log_start(pod, len(assignment.sms), gpu, slot)
 
 
@@ -138,7 +140,7 @@ class WholeGpus(Offer):
         async with self.node.preparing:
             gpus = [self.node.usable(index) for index in sorted(map(self.node.index_of, ids))]
             whole.prepare(
-                self.node.state, [(gpu, await self.node.read_ledger(gpu)) for gpu in gpus], pod, uid
+                self.node.state, [(gpu, await self.node.latest_ledger(gpu)) for gpu in gpus], pod, uid
             )
         log.info("pod %s gets the whole of GPUs %s", pod, [gpu.index for gpu in gpus])
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from floorplan_deviceplugin.kubelet.endpoint import Endpoint
+from floorplan_deviceplugin.kubelet.following import follow_ledger
 from floorplan_deviceplugin.kubelet.node import Node
 from floorplan_deviceplugin.kubelet.offers import Offer, SlotsOfAnyGpu, SlotsOfOneGpu, WholeGpus
 from floorplan_node.state import Inventory
@@ -54,6 +55,7 @@ class Plugin:
                             "GPU %d is a recorded chip: its tenants get no device and no MPS", gpu.index
                         )
                     self._serve(SlotsOfOneGpu(node, gpu.index))
+                    self._tasks.append(asyncio.create_task(follow_ledger(node, gpu.index)))
                     if not node.gpus:
                         self._serve(SlotsOfAnyGpu(node))
                         self._serve(WholeGpus(node))

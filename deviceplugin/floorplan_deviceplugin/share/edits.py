@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from floorplan import payload
-from floorplan.assignment import CONTAINER_NOTES, CONTAINER_SLOT, NOTES_FILE
+from floorplan.activity import ACTIVITY_FILE, CONTAINER_ACTIVITY, reset_activity
+from floorplan.assignment import ASSIGNMENT_FILE, CONTAINER_NOTES, CONTAINER_SLOT, NOTES_FILE
 from floorplan_core.api.topology import TopologySpec
 from floorplan_core.errors import FloorplanError
 from floorplan_deviceplugin.share.handover import VARIABLE, Handover
@@ -68,8 +69,12 @@ class Editor:
     def make_folders(self, gpu: TopologySpec) -> None:
         """Before the GPU is advertised, so that `edits` has nothing to write."""
         for slot in Slot.all_of(gpu.uuid):
-            slot.folder(self._state).mkdir(parents=True, exist_ok=True)
-            make_notes(slot.folder(self._state))
+            folder = slot.folder(self._state)
+            folder.mkdir(parents=True, exist_ok=True)
+            make_notes(folder)
+            # A tenant of an earlier release gets none: an empty file would tell borrowers that it is idle.
+            if not any((folder / name).exists() for name in (ACTIVITY_FILE, ASSIGNMENT_FILE)):
+                reset_activity(folder)
         if gpu.source == "Probed":
             self._state.mps(gpu.uuid).pipe.mkdir(parents=True, exist_ok=True)
 
@@ -79,6 +84,7 @@ class Editor:
         mounts = [
             Mount(folder, CONTAINER_SLOT),
             Mount(folder / NOTES_FILE, CONTAINER_NOTES, read_only=False),
+            Mount(folder / ACTIVITY_FILE, CONTAINER_ACTIVITY, read_only=False),
             *self._payload,
         ]
         environment = {payload.GUARD_VARIABLE: str(CONTAINER_GUARD)}

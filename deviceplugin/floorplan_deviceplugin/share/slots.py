@@ -1,12 +1,14 @@
 """Preparing a slot for a pod and releasing it again. Nothing here knows how the kubelet asks."""
 
 import fcntl
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from floorplan.activity import reset_activity
 from floorplan.assignment import (
     ASSIGNMENT_FILE,
     LOCK_FILE,
@@ -15,15 +17,19 @@ from floorplan.assignment import (
     read_assignment,
     write_assignment,
 )
-from floorplan_core.api.topology import LedgerEntry, TopologySpec
+from floorplan.loans import remove_loans
+from floorplan_core.api.topology import LedgerEntry, Share, TopologySpec
 from floorplan_core.errors import FloorplanError
 from floorplan_core.names import MAX_TENANTS_PER_GPU
+from floorplan_deviceplugin.share import loans, moves
 from floorplan_node.state import NodeState
-from floorplan_node.tenancy import empty_notes
+from floorplan_node.tenancy import empty_notes, slots_by_owner
 
 # The kubelet counts each resource's devices apart, so no slot may be offered under two.
 OF_ONE_GPU = range(MAX_TENANTS_PER_GPU)
 OF_ANY_GPU = range(MAX_TENANTS_PER_GPU, 2 * MAX_TENANTS_PER_GPU)
+
+log = logging.getLogger(__name__)
 
 
 class Refused(FloorplanError):
@@ -111,20 +117,76 @@ def prepare(
     if claim := state.claim(gpu.uuid):
         raise NotYet(claim.lingering(gpu.index))
     assignment = Assignment.of(gpu, entry, entry.pod_uid or "")
+    follow(state, gpu, ledger)
     _check_leftovers(state, gpu, assignment, ledger)
     if (mps := state.mps_report(gpu.uuid)) and (crowding := mps.crowding(gpu.driver_version)):
         raise NotYet(crowding)
     folder = slot.folder(state)
     with _vacant(folder) as vacant:
+        earlier = read_assignment(folder)
+        returning = earlier is not None and earlier.owner == assignment.owner
+        if earlier and returning and earlier.max_sms is None:
+            # A container restarts with the library that it was first given, which may not know how to move.
+            assignment = replace(assignment, max_sms=None, least_sms=None, priority=None)
         if vacant:
-            earlier = read_assignment(folder)
-            if earlier is None or earlier.owner != assignment.owner:
+            if not returning:
                 folder.mkdir(parents=True, exist_ok=True)
                 empty_notes(folder)
+                remove_loans(folder)
+                reset_activity(folder)
+            started, held = _holdings(state, gpu, ledger)
+            others = {uid: other for uid, other in started.items() if other != folder}
+            loans.lend(gpu, ledger, {**others, assignment.owner: folder}, {**held, folder: assignment})
             write_assignment(folder, assignment)
-        elif read_assignment(folder) != assignment:
+        elif earlier != assignment:
             raise NotYet(f"a process of an earlier pod still holds slot {slot.number} of GPU {gpu.index}")
     return assignment
+
+
+def follow(state: NodeState, gpu: TopologySpec, ledger: Sequence[LedgerEntry]) -> None:
+    """Move the running tenants whose entries have changed, and bring all loans up to date.
+
+    The rule of `prepare` about the order of calls holds here too.
+    """
+    started, held = _holdings(state, gpu, ledger)
+    wanted = {}
+    for entry in ledger:
+        if entry.borrowing and (folder := started.get(entry.pod_uid or "")):
+            with suppress(Refused):
+                check_entry(gpu, entry, ledger)
+                if move := moves.moved(held[folder], Assignment.of(gpu, entry, entry.pod_uid or "")):
+                    wanted[folder] = move
+    if wanted:
+        # A pod that has gone and holds no lock yet could still come to CUDA on these SMs.
+        for slot in Slot.all_of(gpu.uuid):
+            if slot.folder(state) not in started.values():
+                release(state, slot)
+        started, held = _holdings(state, gpu, ledger)
+    going = moves.possible(wanted, held)
+    loans.lend(gpu, ledger, started, held | going)
+    # Those that shrink go first, since their SMs may be another's next.
+    for folder, move in sorted(going.items(), key=lambda item: len(item[1].sms) - len(held[item[0]].sms)):
+        write_assignment(folder, move)
+        log.info("the pod with UID %s now has groups %s of GPU %d", move.owner, move.groups, gpu.index)
+
+
+def _holdings(
+    state: NodeState, gpu: TopologySpec, ledger: Sequence[LedgerEntry]
+) -> tuple[dict[str, Path], dict[Path, Assignment]]:
+    """The slots of the ledger's pods by UID, and the assignments of those and of all slots in use."""
+    owners = {entry.pod_uid for entry in ledger}
+    started = {uid: slot for uid, slot in slots_by_owner(state.slots(gpu.uuid)).items() if uid in owners}
+    held = {}
+    for folder in (lock.parent for lock in state.slots(gpu.uuid).glob(f"*/{LOCK_FILE}")):
+        try:
+            assignment = read_assignment(folder)
+        except FloorplanError:
+            # Its processes could be anywhere.
+            anywhere = Share(split="whole", groups=[], sms=sorted(gpu.sides()), memory_bytes=0)
+            assignment = Assignment.of(gpu, anywhere, "")
+        if assignment and (folder in started.values() or in_use(folder)):
+            held[folder] = assignment
+    return {uid: folder for uid, folder in started.items() if folder in held}, held
 
 
 def release(state: NodeState, slot: Slot) -> bool:
@@ -136,6 +198,7 @@ def release(state: NodeState, slot: Slot) -> bool:
     with _vacant(folder) as vacant:
         if vacant:
             (folder / ASSIGNMENT_FILE).unlink(missing_ok=True)
+            remove_loans(folder)
         return vacant
 
 
@@ -187,6 +250,8 @@ def _check_leftovers(
         if held.owner not in owners and release(state, slot):
             continue
         if set(held.sms) & set(wanted.sms):
+            if held.owner in owners:
+                raise NotYet(f"the pod with UID {held.owner} has yet to leave SMs of this share")
             raise NotYet(
                 f"a process of the deleted pod with UID {held.owner} still runs on SMs of this share"
             )

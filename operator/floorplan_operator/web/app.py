@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import aiohttp
@@ -11,10 +11,12 @@ from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from floorplan_core.display.figures import GpuFigures
 from floorplan_core.kube.client import Object
 from floorplan_operator.cache.workloads import Workload
 from floorplan_operator.controller import Controller
 from floorplan_operator.pod.waiting import waiting_pods
+from floorplan_operator.web.figures import Probers
 from floorplan_operator.web.metrics import State
 from floorplan_operator.web.page import HEADERS, render_page
 from floorplan_operator.web.usage import usage_of
@@ -68,6 +70,7 @@ def make_app(controller: Controller) -> FastAPI:
     """Handlers are `async`, to read the cache on its own loop. Long rendering goes to a thread."""
     app = FastAPI(openapi_url=None)
     state = State(controller)
+    probers = Probers(controller.kube, controller.settings.prober_namespace)
 
     @app.get("/healthz")
     async def alive() -> Response:
@@ -90,7 +93,12 @@ def make_app(controller: Controller) -> FastAPI:
         gpus = [gpu for _, name in cluster.gpus.records if (gpu := cluster.topology(name))]
         workloads = map(_outline, list(controller.workloads.records.values()))
         pods = waiting_pods(cluster.pods.records.values(), controller.last_told)
-        text = await asyncio.to_thread(render_page, gpus, workloads, q, page, usage_of(cluster), pods)
+        usage, loop = usage_of(cluster), asyncio.get_running_loop()
+
+        def figures_of(nodes: Collection[str]) -> dict[str, GpuFigures]:
+            return asyncio.run_coroutine_threadsafe(probers.figures(nodes), loop).result()
+
+        text = await asyncio.to_thread(render_page, gpus, workloads, q, page, usage, pods, figures_of)
         return HTMLResponse(text, headers=HEADERS)
 
     return app

@@ -3,14 +3,15 @@
 from floorplan_core.api.quantity import format_bytes
 from floorplan_core.api.topology import GPUTopology
 from floorplan_core.display.die import Die, DieSide, Row, Tenant, die_of, sm_ranges
+from floorplan_core.display.figures import GpuFigures
 from floorplan_operator.web.markup import Html, table, tag
 
 # The classes t0 to t7 of style.css.
 _COLOURS = 8
 
 
-def card(gpu: GPUTopology) -> Html:
-    die, spec, health = die_of(gpu), gpu.spec, gpu.health
+def card(gpu: GPUTopology, figures: GpuFigures | None = None) -> Html:
+    die, spec, health = die_of(gpu, figures=figures), gpu.spec, gpu.health
     healthy = health.state == "Healthy"
     facts = [spec.product, f"driver {spec.driver_version}", spec.fingerprint]
     recorded = tag(
@@ -29,10 +30,15 @@ def card(gpu: GPUTopology) -> Html:
         parts.append(tag("p", remark, class_="remark" if healthy else "remark bad"))
     if die.sides:
         parts.append(tag("p", die.free))
+        parts += [tag("p", load, class_="load")] if (load := die.figures.load()) else []
         sides = (_side(die, side) for side in die.sides)
         parts.append(tag("div", *sides, class_="die", role="img", aria_label=f"Die map: {die.free}"))
     if die.tenants:
         parts.append(table(["Tenant", "SMs", "Sides", "Memory", "Profile"], list(map(_legend, die.tenants))))
+    activity = [(tenant, [*tenant.figures.cells(), tenant.terms]) for tenant in die.tenants]
+    rows: list[list[object]] = [[mark(t, t.name), *cells] for t, cells in activity if any(cells)]
+    if rows:
+        parts.append(table(["Tenant", "Busy", "Borrowed", "Lent", "Terms"], rows))
     return tag("article", *parts, id=gpu.name)
 
 

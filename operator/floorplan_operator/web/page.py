@@ -2,12 +2,13 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 from floorplan_core.api.topology import GPUTopology
+from floorplan_core.display.figures import GpuFigures
 from floorplan_core.display.waiting import HEADINGS, Waiting, waiting_workload
 from floorplan_operator.cache.namespaces import Usage
 from floorplan_operator.web.card import card, mark
@@ -15,6 +16,9 @@ from floorplan_operator.web.markup import Html, table, tag
 
 GPUS_PER_PAGE = 48
 MOST_ROWS = 100
+
+FiguresOf = Callable[[Collection[str]], Mapping[str, GpuFigures]]
+"""Gives the figures of these nodes' GPUs, by name. It is asked only for the nodes on the page."""
 
 _STYLE = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
@@ -36,6 +40,7 @@ def render_page(
     page: int = 1,
     usage: Sequence[Usage] = (),
     pods: Sequence[Waiting] = (),
+    figures_of: FiguresOf = lambda nodes: {},
 ) -> str:
     """`workloads` are objects as the API server gives them. `query` keeps what mentions all of its words."""
     everything = sorted(gpus, key=lambda gpu: (gpu.spec.node, gpu.spec.index))
@@ -74,7 +79,7 @@ def render_page(
         _totals(everything, waiting),
         _waiting_section([item for item in waiting if mentions(item.name, item.reason)]),
         _usage_section([use for use in usage if mentions(use.namespace)]),
-        _gpu_section(shown, len(everything), query, page),
+        _gpu_section(shown, len(everything), query, page, figures_of),
     )
     body = tag("body", tag("header", tag("h1", "Floorplan"), search), main)
     return "<!doctype html>" + tag("html", head, body, lang="en")
@@ -130,7 +135,9 @@ def _usage_section(usage: Sequence[Usage]) -> Html | None:
     )
 
 
-def _gpu_section(gpus: Sequence[GPUTopology], total: int, query: str, page: int) -> Html:
+def _gpu_section(
+    gpus: Sequence[GPUTopology], total: int, query: str, page: int, figures_of: FiguresOf
+) -> Html:
     heading = tag("h2", "GPUs" if len(gpus) == total else f"GPUs: {len(gpus):,} of {total:,}")
     if not gpus:
         none = "No GPU has been published. `kubectl floorplan doctor` looks for the cause."
@@ -156,5 +163,7 @@ def _gpu_section(gpus: Sequence[GPUTopology], total: int, query: str, page: int)
         " is a lone pair, and a run of eight in a GPC is an aligned group.",
         class_="quiet key",
     )
-    cards = map(card, gpus[(page - 1) * GPUS_PER_PAGE : page * GPUS_PER_PAGE])
+    drawn = gpus[(page - 1) * GPUS_PER_PAGE : page * GPUS_PER_PAGE]
+    figures = figures_of({gpu.spec.node for gpu in drawn})
+    cards = (card(gpu, figures.get(gpu.name)) for gpu in drawn)
     return tag("section", heading, key, tag("div", *cards, class_="cards"), pages if last > 1 else None)

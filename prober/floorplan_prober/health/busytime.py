@@ -1,4 +1,4 @@
-"""How long a pod has kept its GPU busy, where that can be known.
+"""How long a pod has kept its GPU busy, estimated for one whose library does not say.
 
 Under MPS the driver credits every client's work to the server. So a pod has a figure only while all work on
 its GPU is its own.
