@@ -119,6 +119,33 @@ def test_a_workload_that_has_changed_is_planned_as_it_would_be_after_its_rollout
     assert (code, [len(item["sms"]) for item in plan["assignments"]]) == (0, [96])
 
 
+@pytest.mark.parametrize(
+    ("partition", "ending"),
+    [
+        ({"sms": 32, "maxSMs": "all"}, "32 16/16 8Gi running"),
+        ({"sms": 48, "maxSMs": "all"}, "48 24/24 8Gi resized"),
+        ({"sms": 16, "maxSMs": "all"}, "16 8/8 8Gi new"),
+        ({"sms": 32, "maxSMs": "all", "lend": "Always"}, "32 16/16 8Gi new"),
+        ({"sms": 32}, "32 16/16 8Gi new"),
+    ],
+)
+def test_a_replica_that_borrows_keeps_its_pod_where_the_operator_would_resize_it(write, partition, ending):
+    busy = running("chat", ask(32, memory="8Gi", max_sms="all"))
+    result = floorplan("plan", "-f", write(busy.wire(), workload(partition=partition)))
+    assert result.lines[1] == f"default/chat 0 a {ending}"
+
+
+def test_a_plan_moves_borrowers_to_make_room_but_not_pinned_ones(write):
+    busy = gpu("a", H100, carve_all(H100, ask(12, 2), ask(4, 2, "8Gi", max_sms="all"))[1:], workload="chat")
+    chat = workload(partition={"sms": 4, "clusterSize": 2, "maxSMs": "all"})
+    big = workload("big", partition={"sms": 120})
+    assert floorplan("plan", "-f", write(busy.wire(), chat, big)).lines[1].endswith("moved")
+    _, plan = planned("-f", write(busy.wire(), chat, big))
+    assert len({sm for item in plan["assignments"] for sm in item["sms"]}) == 124
+    pinned = {**busy.wire(), "spec": busy.spec.wire() | {"pinned": ["id0"]}}
+    assert planned("-f", write(pinned, chat, big))[0] == 1
+
+
 def with_spec(**fields):
     body = gpu("a").wire()
     return {**body, "spec": body["spec"] | fields}

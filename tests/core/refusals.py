@@ -16,6 +16,8 @@ def with_resource(kind, name):
 
 
 TWO_CONTAINERS = {"spec": {"containers": [{"name": "a", "image": "x"}, {"name": "b", "image": "x"}]}}
+MODEL = {"source": "hf://org/model", "storage": {"claimName": "models"}}
+BORROWER = {"sms": 32, "memory": "8Gi", "maxSMs": 32, "lend": "WhenIdle"}
 
 REFUSED = {
     **{
@@ -46,6 +48,18 @@ REFUSED = {
         "need values",
     ),
     "memoryTraffic Slow": (valid(partition={"memoryTraffic": "Slow"}), "memoryTraffic"),
+    "maxSMs below sms": (valid(partition={"maxSMs": 31}), "partition.maxSMs"),
+    "maxSMs 'All'": (valid(partition={"maxSMs": "All"}), "partition.maxSMs"),
+    "lend Sometimes": (valid(partition={"lend": "Sometimes"}), "partition.lend"),
+    **{
+        f"{name} with {whole}": (valid(partition={"sms": "all", name: value, **more}), f"partition.{name}")
+        for name, value in (("maxSMs", "all"), ("lend", "Always"))
+        for whole, more in (("all SMs", {}), ("gpus", {"gpus": 1, "memory": "all"}))
+    },
+    "a compaction that borrows": (
+        valid(model={**MODEL, "compaction": {"data": "pvc://data/text", "partition": BORROWER}}),
+        "does not borrow",
+    ),
     "nodeName": (valid(template=template(nodeName="a")), "nodeName may not be set"),
     "no container": (valid(template={"spec": {"containers": []}}), "containers"),
     "two containers": (valid(template=TWO_CONTAINERS), "partition.container must name"),
@@ -73,6 +87,8 @@ ACCEPTED = {
         for v in ("1.5Gi", "500M", "16e9", "1Mi", "all", 2**34)
     },
     "all SMs": valid(partition={"sms": "all"}),
+    "a borrower": valid(partition=BORROWER),
+    "all SMs, never lent": valid(partition={"sms": "all", "lend": "Never"}),
     "no replicas": valid(replicas=0),
     "a chosen container": valid(template=TWO_CONTAINERS, partition={"container": "b"}),
     "Recreate": valid(strategy={"type": "Recreate", "maxSurge": 0}),

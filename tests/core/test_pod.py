@@ -57,6 +57,11 @@ def test_a_limit_of_zero_asks_for_nothing_and_nvidias_counts_only_when_that_is_t
         (pod({"floorplan.dev/SM": 8, MEMORY: "1Gi"}), f"no such resource; did you mean {SMS}?"),
         (pod({GPUS: 1, SMS: 8}), f"takes whole GPUs, so leave {SMS} out"),
         (pod({GPUS: 17}), f"{LIMITS}[{GPUS}]: should be less than or equal to 16"),
+        (pod(max_sms="4"), "metadata.annotations[floorplan.dev/max-sms]: should be at least sms"),
+        (
+            pod({"floorplan.dev/gpus": 1}, lend="Always"),
+            "annotations[floorplan.dev/lend]: a whole GPU has no",
+        ),
         (pod(cluster_size="3"), "metadata.annotations[floorplan.dev/cluster-size]: should be 1, 2, 4 or 8"),
         (pod(affinity="oneside"), "[floorplan.dev/affinity]: should be 'Spread' or 'OneSide'"),
         (pod(placement="Tight"), "[floorplan.dev/placement]: should be Spread or Pack"),

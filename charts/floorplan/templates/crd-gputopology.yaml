@@ -384,7 +384,7 @@ spec:
                       - whole
                       type: string
                     groups:
-                      description: Indices into that list. Empty for `whole`.
+                      description: Indices into that list. Those that a resize has added come last. Empty for `whole`.
                       items:
                         minimum: 0
                         type: integer
@@ -444,6 +444,11 @@ spec:
                       - maxSMs
                       - leastSMs
                       type: object
+                    affinity:
+                      type: string
+                      description: Only beside `borrowing`, for a tenant that must stay on its side when it is moved.
+                      enum:
+                      - OneSide
                     lend:
                       enum:
                       - Never

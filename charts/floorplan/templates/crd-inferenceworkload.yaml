@@ -644,7 +644,8 @@ spec:
                         format: int32
                         default: 4000
                       partition:
-                        description: 'What the compaction gets of one GPU. Absent: it runs on CPUs.'
+                        description: 'What the compaction gets of one GPU, with no `maxSMs`. Absent: it runs on
+                          CPUs.'
                         properties:
                           sms:
                             description: How many SMs, or `all` for a whole GPU. Rounded up to a multiple of 8 when
@@ -728,6 +729,8 @@ spec:
                       rule: '!has(self.targetSpeedup) || self.targetSpeedup > 1.0'
                     - message: targetFMA must be more than 0
                       rule: self.targetFMA > 0.0
+                    - message: a compaction does not borrow SMs, so leave partition.maxSMs out
+                      rule: '!has(self.partition) || !has(self.partition.maxSMs)'
                     description: Shrinks the model before any replica gets it.
                 required:
                 - source
@@ -797,7 +800,7 @@ spec:
                       - whole
                       type: string
                     groups:
-                      description: Indices into that list. Empty for `whole`.
+                      description: Indices into that list. Those that a resize has added come last. Empty for `whole`.
                       items:
                         minimum: 0
                         type: integer
@@ -857,6 +860,11 @@ spec:
                       - maxSMs
                       - leastSMs
                       type: object
+                    affinity:
+                      type: string
+                      description: Only beside `borrowing`, for a tenant that must stay on its side when it is moved.
+                      enum:
+                      - OneSide
                     lend:
                       enum:
                       - Never

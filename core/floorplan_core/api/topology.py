@@ -207,7 +207,7 @@ class Share(Model):
     split: Split
     """The list in `spec.splits` that `groups` indexes, or `whole` for the entire GPU."""
     groups: list[Index] = Field(max_length=MAX_SMS)
-    """Indices into that list. Empty for `whole`."""
+    """Indices into that list. Those that a resize has added come last. Empty for `whole`."""
     sms: list[Index] = Field(max_length=MAX_SMS)
     """The SM ids of those groups, sorted."""
     memory_bytes: int = Field(ge=0, lt=2**53)
@@ -216,6 +216,8 @@ class Share(Model):
     """What the tenant is bound by."""
     borrowing: Borrowing | None = None
     """Absent for a tenant that runs on its own SMs only."""
+    affinity: Literal["OneSide"] | None = None
+    """Only beside `borrowing`, for a tenant that must stay on its side when it is moved."""
     lend: Lend | None = None
     """When neighbours may run on these SMs. Absent means never."""
 

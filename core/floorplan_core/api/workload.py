@@ -34,6 +34,7 @@ SERVICE_NAME_RULE = (
 )
 
 _STORAGE_RULE = "compaction needs storage for its result"
+_BORROWING_RULE = "a compaction does not borrow SMs, so leave partition.maxSMs out"
 _BUDGET_RULE = "targetSpeedup takes the place of targetFMA, so leave that out"
 _COUNT_RULE = f"should be a whole number from 0 to {MAX_REPLICAS}, or a percentage from 0% to 100%"
 _PERCENT_PATTERN = "(100|[1-9]?[0-9])%"
@@ -175,6 +176,7 @@ class Compaction(Model):
         # The API server rounds a minimum down before it compares a whole number with it.
         ("!has(self.targetSpeedup) || self.targetSpeedup > 1.0", "targetSpeedup must be more than 1"),
         ("self.targetFMA > 0.0", "targetFMA must be more than 0"),
+        ("!has(self.partition) || !has(self.partition.maxSMs)", _BORROWING_RULE),
     )
 
     target_fma: float = Field(default=0.5, ge=0.01, le=0.99, strict=True, alias="targetFMA")
@@ -190,13 +192,19 @@ class Compaction(Model):
     steps: StrictInt = Field(default=4000, ge=1, le=10_000_000)
     """Training steps in all."""
     partition: Partition | None = None
-    """What the compaction gets of one GPU. Absent: it runs on CPUs."""
+    """What the compaction gets of one GPU, with no `maxSMs`. Absent: it runs on CPUs."""
     template: dict[str, Any] | None = None
     """Merged over the compaction's pod, whose container is named `compaction`."""
 
     @model_validator(mode="after")
     def _the_template_is_allowed(self) -> Self:
         _check_overlay(self.template, COMPACTION_CONTAINER, self.partition)
+        return self
+
+    @model_validator(mode="after")
+    def _it_does_not_borrow(self) -> Self:
+        if self.partition and self.partition.max_sms:
+            raise ValueError(_BORROWING_RULE)
         return self
 
     @model_validator(mode="after")

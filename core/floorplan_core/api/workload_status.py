@@ -60,6 +60,9 @@ class Reason(StrEnum):
     NO_FINDING = "NoFinding"
     HELD = "Held"
     ASSIGNED = "Assigned"
+    RESIZED = "Resized"
+    NOT_RESIZED = "NotResized"
+    MOVED = "Moved"
     RETIRED = "Retired"
 
 

@@ -105,6 +105,18 @@ class Capacity:
         capacity.free_sms = capacity._count_free(None)
         return capacity
 
+    def taking(self, groups: Sequence[Group]) -> "Capacity":
+        """The capacity with these SMs busy too."""
+        capacity = copy.copy(self)
+        capacity.busy |= sum(group.mask for group in groups)
+        capacity.free_sms = capacity._count_free(None)
+        return capacity
+
+    def could_fit(self, need: Need) -> bool:
+        """Whether it would fit if the free SMs were the right ones."""
+        _, count = self.layout.shape.demand(need.sms, need.large_clusters)
+        return self.tenants < MAX_TENANTS_PER_GPU and self.has_memory(need) and count <= self.free_sms.whole
+
     def fits(self, need: Need) -> bool:
         return self.tenants < MAX_TENANTS_PER_GPU and self.has_memory(need) and self.has_sms(need)
 
@@ -112,26 +124,37 @@ class Capacity:
         return self.free_memory >= (need.memory or self.offered or 1)
 
     def has_sms(self, need: Need) -> bool:
-        return self.free_sms.covers(need) and (not need.one_side or bool(self._sides_for(need)))
+        return self.free_sms.covers(need) and (not need.one_side or bool(self.sides_for(need)))
 
     def carve(self, need: Need) -> Share:
         """The share for a request that fits."""
-        shape = self.layout.shape
-        split, count = shape.demand(need.sms, need.large_clusters)
-        side = self._sides_for(need)[0] if need.one_side else None
-        intact = self._free(self.layout.aligned, side)
-        groups = []
+        split, count = self.layout.shape.demand(need.sms, need.large_clusters)
+        groups = self.pick(split, count, self.sides_for(need)[0] if need.one_side else None)
+        assert groups is not None
+        return self.share_of(need, groups)
+
+    def pick(self, split: Split, sms: int, side: int | None, own: Sequence[Group] = ()) -> list[Group] | None:
+        """Free groups of that many SMs, to join `own`. None if too few are free. `whole` has no groups."""
+        if split == "whole":
+            return []
+        shape, intact = self.layout.shape, self._free(self.layout.aligned, side)
         if split == "aligned":
-            groups = pick_aligned(intact, count // shape.aligned_size)
-        elif split == "fine":
-            groups = pick_fine(self._free(self.layout.fine, side), intact, count // shape.fine_size)
+            count = sms // shape.aligned_size
+            return pick_aligned(intact, count, own) if count <= len(intact) else None
+        count, free = sms // shape.fine_size, self._free(self.layout.fine, side)
+        return pick_fine(free, intact, count, own) if count <= len(free) else None
+
+    def share_of(self, need: Need, groups: Sequence[Group]) -> Share:
+        split, count = self.layout.shape.demand(need.sms, need.large_clusters)
+        borrowing = self._borrowing(split, count, need.max_sms)
         return Share(
             split=split,
             groups=sorted(group.number for group in groups),
             sms=sorted(sm for group in groups for sm in group.sms) or list(self.layout.sms),
             memory_bytes=need.memory or self.offered,
             profile=need.profile,
-            borrowing=self._borrowing(split, count, need.max_sms),
+            borrowing=borrowing,
+            affinity="OneSide" if borrowing and need.one_side else None,
             lend=None if split == "whole" else need.lend,
         )
 
@@ -177,7 +200,7 @@ class Capacity:
         outside = f", and {others} outside such groups" if others and kind else ""
         return f"needs {count} SMs{rounded}{kind}; {name} has {self.free_sms.of(split)} free{outside}"
 
-    def _sides_for(self, need: Need) -> list[int]:
+    def sides_for(self, need: Need) -> list[int]:
         """The sides that could hold the request: first where it breaks least, then the fuller one."""
         shape = self.layout.shape
         split, count = shape.demand(need.sms, need.large_clusters)

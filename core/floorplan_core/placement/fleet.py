@@ -14,6 +14,7 @@ from floorplan_core.placement.buckets import Bucket, Gpu, Kind, Owner, Rank
 from floorplan_core.placement.capacity import Capacity, Need, describe_health, offered_memory
 from floorplan_core.placement.labels import LabelIndex
 from floorplan_core.placement.layout import layout_of
+from floorplan_core.placement.moves import Move, fewest_moves, movable
 from floorplan_core.placement.shortfall import Shortfall
 from floorplan_core.placement.victims import Candidate, Harm, fewest_victims
 from floorplan_core.placement.whole import Looseness, groups_of, pools
@@ -29,6 +30,8 @@ class Placement:
     share: Share
     others: Sequence["Placement"] = ()
     """The rest of a request for several whole GPUs, by index."""
+    moves: Sequence[Move] = ()
+    """The tenants of that GPU that must move for it."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Fleet:
         self._empty: set[str] = set()
         self._by_memory: dict[int, set[str]] = {}
         """Like `_empty`, of healthy GPUs."""
+        self._with_borrowers: set[str] = set()
+        """Likewise."""
 
     def put(self, topology: GPUTopology) -> None:
         """Add a GPU or replace it, with the shares in its ledger. Shares added by `hold` are dropped."""
@@ -106,6 +111,33 @@ class Fleet:
             hint = need.large_clusters and self._best(small, None, allowed) is not None
             return nearest.capacity.shortfall(need, f"the best GPU, {nearest.topology.name},", hint)
         return self._no_candidate(selector)
+
+    def rearrange(
+        self,
+        partition: Partition,
+        owner: Owner,
+        selector: LabelSelector | None = None,
+        usable: Callable[[GPUTopology], bool] | None = None,
+        policy: Policy = "Spread",
+    ) -> Placement | None:
+        """For a replica that `choose` has refused, the GPU on which the fewest tenants must move for it."""
+        need, matching = Need.of(partition), self._labels.select(selector)
+
+        def order(gpu: Gpu) -> tuple[int, int, int, str]:
+            rivals = gpu.kind.bandwidth_tenants if need.profile == "Bandwidth" else 0
+            replicas = gpu.replicas.get(owner, 0) if policy == "Spread" else 0
+            return rivals, replicas, gpu.capacity.free_sms.whole, gpu.topology.name
+
+        gpus = (self._gpus[name] for name in self._with_borrowers if name in matching)
+        best: Placement | None = None
+        for gpu in sorted((gpu for gpu in gpus if gpu.capacity.could_fit(need)), key=order):
+            tenants = movable(gpu.topology.spec, [share for _, share in gpu.held])
+            room = fewest_moves(gpu.capacity, need, tenants, len(best.moves) - 1 if best else len(tenants))
+            if room and (usable is None or usable(gpu.topology)):
+                best = Placement(gpu.topology, room.share, moves=room.moves)
+                if len(room.moves) <= 1:
+                    break
+        return best
 
     def preempt(
         self,
@@ -293,6 +325,8 @@ class Fleet:
             self._by_memory.setdefault(_size(spec), set()).add(topology.name)
             if not held:
                 self._empty.add(topology.name)
+            elif any(share.borrowing for _, share in held):
+                self._with_borrowers.add(topology.name)
 
     def _unstore(self, name: str) -> Gpu | None:
         gpu = self._gpus.pop(name, None)
@@ -300,6 +334,7 @@ class Fleet:
             self._buckets[gpu.kind].remove(gpu)
             self._by_memory[_size(gpu.topology.spec)].remove(name)
             self._empty.discard(name)
+            self._with_borrowers.discard(name)
         return gpu
 
 

@@ -6,26 +6,32 @@ from collections.abc import Iterable, Sequence
 from floorplan_core.placement.layout import UNKNOWN_GPC, Group
 
 
-def pick_aligned(intact: Sequence[Group], count: int) -> list[Group]:
-    """`count` aligned groups, balanced over the sides and then over as many GPCs as there can be."""
+def pick_aligned(intact: Sequence[Group], count: int, own: Sequence[Group] = ()) -> list[Group]:
+    """`count` aligned groups, balanced over the sides and then over as many GPCs as there can be.
+
+    They are to join `own`, which counts in that balance.
+    """
     sides = _by_side(intact)
     options = [
-        _across_gpcs(sides[0], first, ()) + _across_gpcs(sides[1], count - first, ())
-        for first in _even_shares(count, len(sides[0]), len(sides[1]), 0)
+        _across_gpcs(sides[0], first, own) + _across_gpcs(sides[1], count - first, own)
+        for first in _even_shares(count, len(sides[0]), len(sides[1]), _skew(own))
     ]
-    return min(options, key=lambda picked: (-len(_gpcs(picked)), _skew_left(intact, picked)))
+    return min(options, key=lambda picked: (-len(_gpcs([*own, *picked])), _skew_left(intact, picked)))
 
 
-def pick_fine(free: Sequence[Group], intact: Sequence[Group], count: int) -> list[Group]:
+def pick_fine(
+    free: Sequence[Group], intact: Sequence[Group], count: int, own: Sequence[Group] = ()
+) -> list[Group]:
     """`count` fine groups that leave as many aligned groups intact as can be.
 
     SMs outside aligned groups go first. Only the freedom that is left serves balance and spread.
     """
     outside = [group for group in free if group.parent is None]
     if count <= len(outside):
-        return min(_balanced([], outside, count), key=lambda picked: -len(_gpcs(picked)))
+        return min(_balanced([*own], outside, count), key=lambda picked: -len(_gpcs(picked)))[len(own) :]
 
     count -= len(outside)
+    taken = [*own, *outside]
     whole = {group.number for group in intact}
     remains = [group for group in free if group.parent is not None and group.parent not in whole]
     parts = {number: [group for group in free if group.parent == number] for number in whole}
@@ -42,10 +48,19 @@ def pick_fine(free: Sequence[Group], intact: Sequence[Group], count: int) -> lis
     sides = _by_side(intact)
     options = []
     for first in range(max(0, to_break - len(sides[1])), min(to_break, len(sides[0])) + 1):
-        broken = _across_gpcs(sides[0], first, outside + remains)
-        broken += _across_gpcs(sides[1], to_break - first, outside + remains)
-        options += _balanced(outside, remains + [part for g in broken for part in parts[g.number]], count)
-    return min(options, key=rank)
+        broken = _across_gpcs(sides[0], first, taken + remains)
+        broken += _across_gpcs(sides[1], to_break - first, taken + remains)
+        options += _balanced(taken, remains + [part for g in broken for part in parts[g.number]], count)
+    return min(options, key=rank)[len(own) :]
+
+
+def alternating(groups: Sequence[Group], own: Sequence[Group] = ()) -> list[Group]:
+    """`groups` in an order in which each goes to the side that has fewer, counting `own`."""
+    turn, order = Counter(group.side for group in own), []
+    for group in groups:
+        order.append((turn[group.side], group))
+        turn[group.side] += 1
+    return [group for _, group in sorted(order)]
 
 
 def _balanced(taken: list[Group], pool: Sequence[Group], count: int) -> list[list[Group]]:

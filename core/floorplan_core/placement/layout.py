@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from floorplan_core.api.topology import Split, TopologySpec
+from floorplan_core.api.topology import Share, Split, TopologySpec
 
 UNKNOWN_GPC = -1
 
@@ -64,6 +64,12 @@ class Layout:
 
     def groups(self, split: Split) -> tuple[Group, ...]:
         return self.aligned if split == "aligned" else self.fine if split == "fine" else ()
+
+    def groups_of(self, share: Share) -> list[Group]:
+        """In the share's order. Empty for a whole GPU, and for a share that was made for another layout."""
+        split = self.groups(share.split)
+        groups = [split[number] for number in share.groups if number < len(split)]
+        return groups if sorted(sm for group in groups for sm in group.sms) == share.sms else []
 
 
 def layout_of(gpu: TopologySpec) -> Layout:

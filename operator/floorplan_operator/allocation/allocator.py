@@ -5,6 +5,7 @@
     bind(allocation, pod)  add the pod's UID, once there is one
     forget(allocation)     count it no more, unless the ledger has it
     release(allocations)   take them out of the ledger
+    resize(allocation)     give its entry more SMs, or fewer
 
 Whoever asks turns its own objects into requests, and allocations into pods. It never touches a ledger.
 """
@@ -12,11 +13,14 @@ Whoever asks turns its own objects into requests, and allocations into pods. It 
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import cast
 
 from floorplan_core import placement
 from floorplan_core.api.fingerprint import selectable_labels
+from floorplan_core.api.partition import Partition
 from floorplan_core.api.topology import GPUTopology, LedgerEntry, Share
 from floorplan_core.api.workload_status import Reason
+from floorplan_core.kube.client import Conflict
 from floorplan_core.names import WORKLOAD_LABEL
 from floorplan_core.placement.whole import pools
 from floorplan_operator.allocation.eligibility import Eligibility, Nomination
@@ -26,7 +30,7 @@ from floorplan_operator.allocation.preemption import Preemptions, plan_preemptio
 from floorplan_operator.allocation.quota import over_quota
 from floorplan_operator.allocation.request import Request, Shortfall
 from floorplan_operator.cache.cluster import Cluster
-from floorplan_operator.cache.gpus import Allocation
+from floorplan_operator.cache.gpus import Allocation, Change
 from floorplan_operator.cache.occupancy import pod_id
 from floorplan_operator.cache.pods import Pod
 from floorplan_operator.framework.concurrency import each
@@ -58,7 +62,7 @@ class Allocator:
         for part in chosen:
             gpu = self._cluster.gpus.records["", part.gpu.name]
             entry = LedgerEntry(
-                **vars(part.share),
+                **vars(placement.with_priority(part.share, request.priority.value)),
                 id=entry_id,
                 namespace=request.owner[0],
                 workload=request.owner[1],
@@ -73,29 +77,55 @@ class Allocator:
             )
             parts.append(Allocation(gpu.name, gpu.node, entry))
             self._cluster.assume(parts[-1], request.footprint)
+        if choice.moves:
+            self._cluster.assume_changes(parts[0], [_change_of(move) for move in choice.moves])
         return parts[0]
 
     def forget(self, allocation: Allocation) -> None:
+        self._cluster.forget_changes(allocation)
         self._cluster.forget(allocation)
 
-    async def commit(self, allocation: Allocation) -> None:
-        """Raises `AllocationLost` if the GPU has changed since the choice. It may be called again."""
+    async def commit(self, allocation: Allocation) -> list[Allocation]:
+        """Returns the tenants that the same write has moved for it.
+
+        Raises `AllocationLost` if the GPU has changed since the choice. It may be called again.
+        """
         assert self._ledger
         parts = self._cluster.parts(allocation)
+        moves = self._cluster.changes[allocation.gpu].get(allocation.entry.id, ())
         try:
             if len(parts) < len(allocation.gpus):
                 raise AllocationLost(f"the allocation of {allocation.entry.pod} was written only in part")
             for part in parts:
-                await self._ledger.commit(part.gpu, add=[part])
+                await self._ledger.commit(part.gpu, add=[part], change=moves)
         except AllocationLost:
             await self.release([allocation])
             raise
+        self._cluster.forget_changes(allocation)
+        return [Allocation(allocation.gpu, allocation.node, move.after) for move in moves]
+
+    async def resize(
+        self, allocation: Allocation, partition: Partition, priority: int, revision: str | None
+    ) -> LedgerEntry | Shortfall:
+        """Raises `Conflict` if the ledger changes under it, when it is worth another try."""
+        assert self._ledger
+        change = self._choose_size(allocation, partition, priority, revision)
+        if isinstance(change, Shortfall):
+            return change
+        self._cluster.assume_changes(allocation, [change])
+        try:
+            await self._ledger.commit(allocation.gpu, change=[change])
+        except AllocationLost as error:
+            raise Conflict(f"resize {allocation.entry.pod}", 409, "Conflict", str(error)) from None
+        finally:
+            self._cluster.forget_changes(allocation)
+        return change.after
 
     async def bind(self, allocation: Allocation, pod: Pod) -> None:
         assert self._ledger
         # The first part comes last, since its UID is what tells that all have one.
         for part in reversed(self._cluster.parts(allocation)):
-            await self._ledger.commit(part.gpu, update=[part.with_pod(pod)])
+            await self._ledger.commit(part.gpu, bind={part.entry.id: pod})
 
     async def release(self, allocations: Sequence[Allocation]) -> None:
         assert self._ledger
@@ -169,13 +199,35 @@ class Allocator:
     ) -> str | None:
         if not request.gpu_selector.matches(selectable_labels(gpu)):
             return "gpuSelector does not match it"
-        share = placement.carve(gpu.spec, [e for e in gpu.ledger if e.id not in without], request.partition)
+        held = [entry for entry in gpu.ledger if entry.id not in without]
+        share = placement.carve(gpu.spec, held, request.partition)
         if not isinstance(share, Share):
-            return share.message
+            if not (room := placement.make_room(gpu.spec, held, request.partition)):
+                return share.message
+            share = room.share
         obstacle = eligible.obstacle(gpu) if self._knows_nodes else None
         shares = [share] * (request.partition.gpus or 1)
         obstacle = obstacle or over_quota(self._cluster, request.owner[0], shares, without=without)
         return obstacle and f"has room, but {obstacle}"
+
+    def _choose_size(
+        self, allocation: Allocation, partition: Partition, priority: int, revision: str | None
+    ) -> Change | Shortfall:
+        cluster, name = self._cluster, allocation.gpu
+        gpu, held = cluster.topology(name), cluster.allocations_on[name].get(allocation.entry.id)
+        if gpu is None or held is None:
+            return Shortfall(Reason.GPU_GONE, f"{name} has no valid GPUTopology")
+        before = cluster.expected(held)
+        after = placement.resize(gpu.spec, gpu.ledger, before, partition)
+        if isinstance(after, placement.Shortfall):
+            return Shortfall(after.reason, after.message)
+        if len(after.sms) > len(before.sms):
+            kept = self._nominations.get(name)
+            if obstacle := (kept and kept.obstacle(held.owner, priority)) or cluster.obstacle(name):
+                return Shortfall(Reason.NO_USABLE_GPU, f"{name} {obstacle}")
+            if objection := over_quota(cluster, before.namespace, [after], without={before.id}):
+                return Shortfall(Reason.QUOTA_EXCEEDED, objection, for_capacity=False)
+        return Change(before, after.model_copy(update={"revision": revision}))
 
     def _choose(self, request: Request) -> placement.Placement | Shortfall:
         eligible = self._eligibility(request)
@@ -189,13 +241,14 @@ class Allocator:
     def _choose_among(
         self, request: Request, eligible: Eligibility
     ) -> placement.Placement | placement.Shortfall:
-        for usable in self._tiers(request, eligible):
-            choice = self._cluster.fleet.choose(
-                request.partition, request.owner, request.gpu_selector, usable, request.placement
-            )
+        fleet, asked = self._cluster.fleet, (request.partition, request.owner, request.gpu_selector)
+        tiers = list(self._tiers(request, eligible))
+        for usable in tiers:
+            choice = fleet.choose(*asked, usable, request.placement)
             if isinstance(choice, placement.Placement):
-                break
-        return choice
+                return choice
+        with_moves = (fleet.rearrange(*asked, usable, request.placement) for usable in tiers)
+        return next(filter(None, with_moves), choice)
 
     def _tiers(
         self, request: Request, eligible: Eligibility
@@ -217,6 +270,11 @@ class Allocator:
 
     def _eligibility(self, request: Request, gone: Gone | None = None) -> Eligibility:
         return Eligibility(self._cluster, request, self._nominations, gone)
+
+
+def _change_of(move: placement.Move) -> Change:
+    # This fleet's shares all come from ledgers.
+    return Change(cast(LedgerEntry, move.before), cast(LedgerEntry, move.after))
 
 
 def _outranked_by(request: Request) -> Gone:

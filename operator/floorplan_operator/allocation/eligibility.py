@@ -24,6 +24,11 @@ class Nomination:
     owner: Key
     priority: int
 
+    def obstacle(self, owner: Key, priority: int) -> str | None:
+        if self.owner != owner and self.priority >= priority:
+            return "is kept for a replica that is preempting others"
+        return None
+
 
 class Eligibility:
     """Placement calls this for each GPU that could win. It notes what stood in the way."""
@@ -62,9 +67,9 @@ class Eligibility:
         if node in request.refused_nodes:
             return "is on a node that the scheduler refused"
         kept = self._nominations.get(gpu.name)
-        if kept and kept.owner != request.owner and kept.priority >= request.priority.value:
-            return "is kept for a replica that is preempting others"
-        return self._cluster.obstacle(gpu.name)
+        return (kept and kept.obstacle(request.owner, request.priority.value)) or self._cluster.obstacle(
+            gpu.name
+        )
 
     def explain(self, shortfall: placement.Shortfall) -> Shortfall:
         examples = sorted(f"{name} {obstacle}" for obstacle, name in self._obstacles.items())

@@ -23,14 +23,20 @@ def over_quota(
     sms, memory = [sm for part in shares for sm in part.sms], sum(part.memory_bytes for part in shares)
     share = shares[0].model_copy(update={"sms": sms, "memory_bytes": memory})
     held = [other for other in cluster.allocations_in[namespace].values() if other.entry.id not in without]
-    if not quota.objection([*(other.entry for other in held), *more], share):
+    if not quota.objection([*(_largest(cluster, other) for other in held), *more], share):
         return None
-    return quota.objection([*(other.entry for other in held if not _stranded(cluster, other)), *more], share)
+    running = (_largest(cluster, other) for other in held if not _stranded(cluster, other))
+    return quota.objection([*running, *more], share)
 
 
 def charged(cluster: Cluster, namespace: str) -> list[Share]:
     """What the namespace holds, as its quota counts."""
     return [held.entry for held in cluster.allocations_in[namespace].values() if not _stranded(cluster, held)]
+
+
+def _largest(cluster: Cluster, allocation: Allocation) -> Share:
+    """While a resize is being written, either size may come to hold."""
+    return max(allocation.entry, cluster.expected(allocation), key=lambda entry: len(entry.sms))
 
 
 def _stranded(cluster: Cluster, allocation: Allocation) -> bool:

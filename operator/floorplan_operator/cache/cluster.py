@@ -2,15 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from floorplan_core import names
-from floorplan_core.api.topology import GPUTopology, Outage, TopologySpec, TopologyStatus
+from floorplan_core.api.topology import GPUTopology, LedgerEntry, Outage, TopologySpec, TopologyStatus
 from floorplan_core.kube import client as kube
 from floorplan_core.placement import Fleet
 from floorplan_operator.cache.footprints import Footprint
-from floorplan_operator.cache.gpus import Allocation, Gpu, Tenant, allocation_of, read_gpu
+from floorplan_operator.cache.gpus import Allocation, Change, Gpu, Tenant, allocation_of, read_gpu
 from floorplan_operator.cache.namespaces import NO_QUOTA, Namespace, Quota, read_namespace
 from floorplan_operator.cache.nodes import Node, read_node
 from floorplan_operator.cache.occupancy import BOUND_PODS, Occupancy, Resident, pod_id, read_resident
@@ -23,6 +23,8 @@ from floorplan_operator.framework.store import Key, Store
 
 class Cluster:
     """A GPU's allocations are those of its stored ledger, and those assumed for a write that is under way.
+
+    Decisions also count the resizes and moves that are being written. Owners see those only once they are.
 
     What a ledger has lost is put back from the pods' own copies as soon as it is missed, so no decision
     sees their SMs as free. While a GPU has no ledger at all, its last allocations are remembered.
@@ -68,6 +70,8 @@ class Cluster:
         self._pods_on: Index[str, Pod] = Index()
         self._stored: dict[str, list[Allocation]] = {}
         self._assumed: Index[str, Allocation] = Index()
+        self.changes: Index[str, Sequence[Change]] = Index()
+        """By GPU, and the id of the entry for whose sake they are made."""
         self._absent_since: dict[str, float] = {}
 
     @property
@@ -165,6 +169,24 @@ class Cluster:
                 self._assumed.discard(gpu, entry.id)
                 self._reindex(gpu)
 
+    def assume_changes(self, allocation: Allocation, changes: Sequence[Change]) -> None:
+        self.changes.add(allocation.gpu, allocation.entry.id, changes)
+        self._reindex(allocation.gpu)
+
+    def forget_changes(self, allocation: Allocation) -> None:
+        if allocation.entry.id in self.changes[allocation.gpu]:
+            self.changes.discard(allocation.gpu, allocation.entry.id)
+            self._reindex(allocation.gpu)
+            self.capacity_changed()
+
+    def expected(self, allocation: Allocation) -> LedgerEntry:
+        """Its entry, once the changes that are under way have been written."""
+        entry = allocation.entry
+        for changes in self.changes[allocation.gpu].values():
+            for change in changes:
+                entry = change.applied(entry) or entry
+        return entry
+
     def remember(self, gpu: str, allocations: Iterable[Allocation]) -> None:
         """Take these as the GPU's ledger, with whatever its pods show to be missing from it."""
         self._stored[gpu] = self._with_lost(gpu, list(allocations))
@@ -181,7 +203,7 @@ class Cluster:
         if gpu is None or gpu.spec is None:
             return None
         status = TopologyStatus.model_construct(
-            assignments=[a.entry for a in self.allocations_on[name].values()],
+            assignments=[self.expected(a) for a in self.allocations_on[name].values()],
             health=gpu.status.health if gpu.status else None,
         )
         metadata = {"name": name, "labels": gpu.labels}
@@ -198,18 +220,31 @@ class Cluster:
             was_listed = pod.running_on or not self.primed or pod.tenant_id in self.allocations_of[pod.owner]
             if not was_listed or not (lost := allocation_of(pod, gpu)):
                 continue
-            sms = set(lost.entry.sms)
-            kept = [
-                other
-                for other in listed
-                if self.tenant(other).pod
-                or other.entry.id in self._assumed[gpu]
-                or (other.entry.pod_uid and sms.isdisjoint(other.entry.sms))
-            ]
-            if all(sms.isdisjoint(other.entry.sms) for other in kept):
-                listed = [*kept, lost]
+            if restored := self._beside(listed, lost) or self._beside(self._as_copied(listed), lost):
+                listed = restored
                 self.touched(("", gpu))
         return listed
+
+    def _beside(self, listed: list[Allocation], lost: Allocation) -> list[Allocation] | None:
+        """The ledger with that entry too, unless a tenant has some of its SMs."""
+        sms = set(lost.entry.sms)
+        kept = [o for o in listed if self._is_alive(o) or (o.entry.pod_uid and sms.isdisjoint(o.entry.sms))]
+        return [*kept, lost] if all(sms.isdisjoint(other.entry.sms) for other in kept) else None
+
+    def _as_copied(self, listed: list[Allocation]) -> list[Allocation]:
+        """An older ledger has borrowers where they were before a resize or a move. Their pods know better."""
+        copied = []
+        for old in filter(self._is_alive, listed):
+            pod = self.tenant(old).pod
+            copy = allocation_of(pod, old.gpu) if pod and old.entry.borrowing else None
+            copied.append(copy if copy and copy.entry.id == old.entry.id else old)
+        sms = [sm for allocation in copied for sm in allocation.entry.sms]
+        if len(set(sms)) < len(sms):
+            return listed
+        return copied + [o for o in listed if not self._is_alive(o) and set(sms).isdisjoint(o.entry.sms)]
+
+    def _is_alive(self, allocation: Allocation) -> bool:
+        return bool(self.tenant(allocation).pod) or allocation.entry.id in self._assumed[allocation.gpu]
 
     def _reindex(self, name: str) -> None:
         old = dict(self.allocations_on[name])
@@ -227,7 +262,7 @@ class Cluster:
             self.fleet.put(topology)
         else:
             self.fleet.remove(name)
-        if old.keys() - new.keys():
+        if any(key not in new or new[key].entry.sms != held.entry.sms for key, held in old.items()):
             self.capacity_changed()
 
     def _tell_owner(self, changed: Allocation) -> None:

@@ -93,6 +93,28 @@ class Allocation:
         return self.entry.model_dump_json(by_alias=True, exclude_none=True, exclude={"pod_uid"})
 
 
+@dataclass(frozen=True, slots=True)
+class Change:
+    """Other SMs for an entry that keeps its id and its pod: a resize, or a move."""
+
+    before: LedgerEntry
+    after: LedgerEntry
+
+    @property
+    def is_move(self) -> bool:
+        return len(self.after.sms) == len(self.before.sms) and self.after.sms != self.before.sms
+
+    def applied(self, entry: LedgerEntry) -> LedgerEntry | None:
+        """None for another entry, or for one that something else has changed since."""
+        if _changeable(entry) not in (_changeable(self.before), _changeable(self.after)):
+            return None
+        return self.after.model_copy(update={"pod_uid": entry.pod_uid})
+
+
+def _changeable(entry: LedgerEntry) -> tuple[object, ...]:
+    return entry.id, entry.groups, entry.revision
+
+
 def annotations_for(parts: Sequence[Allocation]) -> dict[str, str]:
     """What a pod carries of its allocation. `allocation_of` reads it back."""
     copies = ",".join(part.annotation() for part in parts)
@@ -100,6 +122,13 @@ def annotations_for(parts: Sequence[Allocation]) -> dict[str, str]:
         names.ALLOCATION_ANNOTATION: f"[{copies}]" if len(parts) > 1 else copies,
         names.GPU_ANNOTATION: ",".join(part.gpu for part in parts),
     }
+
+
+def outdated_copy(allocation: Allocation, pod: Pod) -> dict[str, str]:
+    """The annotation to write on a pod whose entry has been resized or moved. Empty if there is none."""
+    if allocation.entry.borrowing is None or pod.allocation == allocation.annotation():
+        return {}
+    return {names.ALLOCATION_ANNOTATION: allocation.annotation()}
 
 
 def describe(parts: Sequence[Allocation]) -> str:

@@ -61,6 +61,8 @@ class Backoff:
     budget_in_the_way: bool = False
     undrained: set[str] = field(default_factory=set)
     """UIDs of pods that have had their event about a refused eviction."""
+    unresized: set[str] = field(default_factory=set)
+    """Ids of entries that have had their event about not being resized in place."""
     announced: set[Cause] = field(default_factory=set)
     """Findings that have had their event."""
 

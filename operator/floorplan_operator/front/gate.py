@@ -11,6 +11,7 @@ from floorplan_operator.cache.pods import Pod
 from floorplan_operator.cache.workloads import Cause
 from floorplan_operator.front.backoff import Backoff
 from floorplan_operator.front.context import Context
+from floorplan_operator.front.moves import announce_moves
 from floorplan_operator.manifests.plain import release_patch
 from floorplan_operator.manifests.tenant import visible_devices
 
@@ -24,7 +25,7 @@ async def let_go(context: Context, allocation: Allocation, pod: Pod, backoff: Ba
     """
     allocator, cluster = context.allocator, context.cluster
     try:
-        await allocator.commit(allocation)
+        announce_moves(context, await allocator.commit(allocation))
     except AllocationLost as error:
         log.info("%s", error)
         return []

@@ -1,8 +1,10 @@
 """One pass over the pods of one controller, or over one bare pod."""
 
+import logging
 import time
 
 from floorplan_core.api.workload_status import Reason
+from floorplan_core.kube.client import KubeError
 from floorplan_operator.cache.pods import PLAIN, Pod
 from floorplan_operator.cache.workloads import Cause
 from floorplan_operator.framework.concurrency import each
@@ -15,8 +17,11 @@ from floorplan_operator.pod.allocating import Allocating, Waiting
 from floorplan_operator.pod.memory import Memory
 from floorplan_operator.pod.repair import plan_repairs
 
+log = logging.getLogger(__name__)
+
 _UNWATCHED_POD_POLL_S = 1.0
 _DRAIN_RETRY_S = 5.0
+_REFUSAL_RETRY_S = 15.0
 
 
 class PodPass:
@@ -63,6 +68,12 @@ class PodPass:
         await each(self._allocating.let_go(allocation, pod) for allocation, pod in plan.resume)
         for pod in plan.drain:
             await self._drain(pod)
+        try:
+            await each(context.pods.amend(pod, {"annotations": copy}) for pod, copy in plan.amend)
+        except KubeError as error:
+            # A webhook may refuse the change, which must not hold up the pods that wait.
+            log.warning("%s/%s: %s", *self._owner, error)
+            self.recheck_at.append(time.monotonic() + _REFUSAL_RETRY_S)
 
     async def _remove(self, pod: Pod, cause: Cause) -> None:
         context, backoff, now = self._context, self._memory.backoff, time.monotonic()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from floorplan_core.api.workload_status import Reason
 from floorplan_operator.cache.cluster import Cluster
-from floorplan_operator.cache.gpus import Allocation
+from floorplan_operator.cache.gpus import Allocation, outdated_copy
 from floorplan_operator.cache.pods import PLAIN, Pod
 from floorplan_operator.cache.workloads import Cause
 from floorplan_operator.framework.settings import Settings
@@ -24,6 +24,8 @@ class Repairs:
     remove: list[tuple[Pod, Cause]] = field(default_factory=list)
     drain: list[Pod] = field(default_factory=list)
     """To be evicted, as far as disruption budgets allow."""
+    amend: list[tuple[Pod, dict[str, str]]] = field(default_factory=list)
+    """New annotations for pods that have been moved."""
     warn: list[tuple[Pod, Cause]] = field(default_factory=list)
     settled: list[str] = field(default_factory=list)
     """Tenant ids that need no look until something happens to them."""
@@ -91,5 +93,8 @@ def _may_stay(
         return False
     if (node := cluster.nodes.get(allocation.node)) and node.awaits_driver_upgrade:
         plan.drain.append(pod)
+        return False
+    if annotations := outdated_copy(allocation, pod):
+        plan.amend.append((pod, annotations))
         return False
     return True

@@ -18,6 +18,7 @@ from floorplan_operator.clients.volumes import read_volumes
 from floorplan_operator.framework.concurrency import each
 from floorplan_operator.front.backoff import Backoff, Wait
 from floorplan_operator.front.context import Context
+from floorplan_operator.front.moves import announce_moves
 from floorplan_operator.front.needs import PodNeeds
 from floorplan_operator.manifests.jobs import job_pod
 from floorplan_operator.manifests.objects import new_pod_name, pod_for
@@ -180,7 +181,7 @@ class Creator:
 
     async def _commit_and_create(self, allocation: Allocation) -> None:
         try:
-            await self._allocator.commit(allocation)
+            announce_moves(self._context, await self._allocator.commit(allocation))
         except AllocationLost as error:
             log.info("%s", error)
             return

@@ -26,6 +26,7 @@ from floorplan_operator.workload.job import patch_job
 from floorplan_operator.workload.preparation import Preparation, prepare
 from floorplan_operator.workload.repair import Repairs, plan_repairs
 from floorplan_operator.workload.requests import demand_of
+from floorplan_operator.workload.resizing import has_outgrown, resize_replicas
 from floorplan_operator.workload.revisions import Revisions
 from floorplan_operator.workload.rollout import (
     available_in,
@@ -79,6 +80,8 @@ class Pass:
             self._allocator.nominate(self._key)
             return
         assert self._revisions is not None
+        if await resize_replicas(context, workload, self._backoff):
+            await self._repair()
         await self._retire(step_for(self._cluster, workload).retire)
         preparation = await prepare(context, workload, self.recheck_at)
         wait, wanting = await self._replenish(workload, await self._revisions.stable(), preparation)
@@ -196,7 +199,7 @@ class Pass:
 
         Lost replicas of the stable revision come first, unless one of those has had to give way.
         """
-        if stable is None:
+        if stable is None or has_outgrown(self._cluster, workload, stable):
             return await self._grow(workload, preparation, restores=False), workload
         if self._backoff.gave_way:
             wait = await self._grow(workload, preparation, restores=True)

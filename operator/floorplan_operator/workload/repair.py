@@ -8,7 +8,7 @@ from floorplan_core.api.workload_status import Reason
 from floorplan_core.kube.client import Object
 from floorplan_core.names import ALLOCATION_ANNOTATION, REVISION_LABEL
 from floorplan_operator.cache.cluster import Cluster
-from floorplan_operator.cache.gpus import Allocation, Tenant
+from floorplan_operator.cache.gpus import Allocation, Tenant, outdated_copy
 from floorplan_operator.cache.jobs import is_of_a_job
 from floorplan_operator.cache.pods import COMPACTION, REPLICA, Pod
 from floorplan_operator.cache.workloads import Cause, Workload
@@ -113,11 +113,14 @@ def _unless_completed(pod: Pod, cause: Cause) -> Cause:
 
 
 def _amendment(workload: Workload | None, allocation: Allocation, pod: Pod, settings: Settings) -> Object:
-    """A pod that release 0.1 made has neither a copy of its entry nor its revision as a label."""
+    """A pod that release 0.1 made has neither a copy of its entry nor its revision as a label.
+
+    After a resize or a move, both may be out of date.
+    """
     labels, change = pod.footprint.labels, {}
     if workload:
         change = propagation(workload.labels, settings.propagated_labels, labels, pod.propagated)
-    if pod.allocation is None:
+    if pod.allocation is None or outdated_copy(allocation, pod):
         change.setdefault("annotations", {})[ALLOCATION_ANNOTATION] = allocation.annotation()
     if pod.role == REPLICA and allocation.entry.revision not in (None, labels.get(REVISION_LABEL)):
         change.setdefault("labels", {})[REVISION_LABEL] = allocation.entry.revision

@@ -53,8 +53,18 @@ def step_for(cluster: Cluster, workload: Workload, *, restores: bool = False) ->
     only_current = not restores and all(is_current(workload, replica) for replica in replicas)
     if workload.revision and missing >= 0 and only_current:
         return Step([], missing)
+    return next_step(workload, _all_replicas(cluster, workload), restores=restores)
+
+
+def staying_replicas(cluster: Cluster, workload: Workload) -> list[Tenant]:
+    """Those that would be kept if all were current, the most valuable first."""
+    live = (replica for replica in _all_replicas(cluster, workload) if not replica.leaving)
+    return sorted(live, key=_worth, reverse=True)[: workload.replicas]
+
+
+def _all_replicas(cluster: Cluster, workload: Workload) -> list[Tenant]:
     tenants = map(cluster.tenant, cluster.allocations_of[workload.key].values())
-    return next_step(workload, [t for t in tenants if t.allocation.entry.purpose is None], restores=restores)
+    return [tenant for tenant in tenants if tenant.allocation.entry.purpose is None]
 
 
 def is_held(workload: Workload, replicas: Sequence[Tenant]) -> bool:

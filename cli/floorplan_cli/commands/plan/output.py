@@ -40,7 +40,7 @@ def print_plan(plan: Plan, *, draw: bool) -> None:
             "whole" if share.gpus else str(len(share.sms)),
             per_side(gpu.spec, share),
             format_bytes(share.memory_bytes),
-            "running" if item.running else "new",
+            item.state,
         ]
         for item in plan.placed
         for gpu, share in item.parts

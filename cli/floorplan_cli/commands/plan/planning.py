@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from floorplan_cli.manifests.workloads import Workload
 from floorplan_core.api.fingerprint import selectable_labels
 from floorplan_core.api.topology import GPUTopology, Health, LedgerEntry, Share, TopologyStatus
-from floorplan_core.placement import carve
+from floorplan_core.placement import carve, resize
 from floorplan_operator.allocation.allocator import Allocator
 from floorplan_operator.allocation.request import Request, Shortfall
 from floorplan_operator.cache.cluster import Cluster
@@ -22,8 +23,8 @@ class Placed:
     replica: int
     parts: list[Part]
     """More than one only for several whole GPUs."""
-    running: bool
-    """Whether it was in the GPU's ledger already."""
+    state: Literal["new", "running", "resized", "moved"]
+    """All but the first were in the GPU's ledger already, and keep their pods."""
 
 
 @dataclass(frozen=True)
@@ -45,29 +46,28 @@ def make_plan(gpus: Sequence[GPUTopology], workloads: Sequence[Workload]) -> Pla
     """The state once every workload is applied, in order, and has settled.
 
     A ledger entry of another workload stays. One of a listed workload stays as one of its replicas, unless
-    the workload has shrunk or now asks for something else.
+    the workload has shrunk or now asks for something else. Those that borrow are resized and moved.
     """
-    owners, running = {workload.owner for workload in workloads}, _running(gpus, workloads)
-    staying: dict[str, list[LedgerEntry]] = defaultdict(list)
+    gpus, owners = list(map(_with_own_ids, gpus)), {workload.owner for workload in workloads}
+    others = {g.name: [e for e in g.ledger if (e.namespace, e.workload) not in owners] for g in gpus}
+    running, ledgers = _running(gpus, workloads), {name: list(entries) for name, entries in others.items()}
     for gpu, entry in (part for replicas in running for parts in replicas for part in parts):
-        staying[gpu.name].append(entry)
-    cluster, bare = Cluster(), []
+        ledgers[gpu.name].append(entry)
+    staying = [_resized(*pair, ledgers) for pair in zip(workloads, running, strict=True)]
+    cluster = Cluster()
     for gpu in gpus:
-        others = [entry for entry in gpu.ledger if (entry.namespace, entry.workload) not in owners]
-        status = gpu.status and gpu.status.model_copy(update={"assignments": others})
-        bare.append(gpu.model_copy(update={"status": status}))
-        cluster.gpus.set(("", gpu.name), _record(gpu, others + staying[gpu.name]))
+        cluster.gpus.set(("", gpu.name), _record(gpu, ledgers[gpu.name]))
 
-    plan, by_name = Plan([], [], bare), {gpu.name: gpu for gpu in gpus}
+    plan, by_name = Plan([], [], []), {gpu.name: gpu for gpu in gpus}
     allocator = Allocator(cluster, knows_nodes=False)
-    for workload, kept in zip(workloads, running, strict=True):
+    for workload, kept in zip(workloads, staying, strict=True):
         request = Request(
             owner=workload.owner,
             partition=workload.partition,
             gpu_selector=workload.gpu_selector,
             placement=workload.placement,
         )
-        plan.placed.extend(Placed(workload, number, parts, running=True) for number, parts in enumerate(kept))
+        plan.placed.extend(kept)
         for replica in range(len(kept), workload.replicas):
             found = allocator.assume(request, f"{workload.name}-{replica}")
             if isinstance(found, Shortfall):
@@ -77,8 +77,50 @@ def make_plan(gpus: Sequence[GPUTopology], workloads: Sequence[Workload]) -> Pla
             names = cluster.gpus_on[found.node] if found.entry.gpus else [found.gpu]
             held = (cluster.allocations_on[name].get(found.entry.id) for name in names)
             parts = [(by_name[part.gpu], part.entry) for part in held if part]
-            plan.placed.append(Placed(workload, replica, parts, running=False))
+            plan.placed.append(Placed(workload, replica, parts, "new"))
+
+    def final(gpu: GPUTopology, entry: LedgerEntry) -> LedgerEntry:
+        return cluster.expected(cluster.allocations_on[gpu.name][entry.id])
+
+    for at, item in enumerate(plan.placed):
+        if (parts := [(gpu, final(gpu, entry)) for gpu, entry in item.parts]) != item.parts:
+            plan.placed[at] = replace(
+                item, parts=parts, state="moved" if item.state == "running" else item.state
+            )
+    plan.gpus.extend(_with_ledger(gpu, [final(gpu, entry) for entry in others[gpu.name]]) for gpu in gpus)
     return plan
+
+
+def _resized(
+    workload: Workload, running: list[list[Part]], ledgers: dict[str, list[LedgerEntry]]
+) -> list[Placed]:
+    """Those that have the workload's size, or can be given it. `ledgers` is brought up to date."""
+    kept: list[Placed] = []
+    for parts in running:
+        (gpu, entry), ledger = parts[0], ledgers[parts[0][0].name]
+        sized = resize(gpu.spec, ledger, entry, workload.partition) if entry.borrowing else entry
+        if sized == entry:
+            kept.append(Placed(workload, len(kept), parts, "running"))
+            continue
+        ledger.remove(entry)
+        if isinstance(sized, LedgerEntry):
+            ledger.append(sized)
+            kept.append(Placed(workload, len(kept), [(gpu, sized)], "resized"))
+    return kept
+
+
+def _with_own_ids(gpu: GPUTopology) -> GPUTopology:
+    """Entries that were written by hand may share an id."""
+    ids = [entry.id for entry in gpu.ledger]
+    if len(set(ids)) == len(ids):
+        return gpu
+    return _with_ledger(gpu, [e.model_copy(update={"id": f"{e.id}-{n}"}) for n, e in enumerate(gpu.ledger)])
+
+
+def _with_ledger(gpu: GPUTopology, ledger: list[LedgerEntry]) -> GPUTopology:
+    return gpu.model_copy(
+        update={"status": gpu.status and gpu.status.model_copy(update={"assignments": ledger})}
+    )
 
 
 def _running(gpus: Sequence[GPUTopology], workloads: Sequence[Workload]) -> list[list[list[Part]]]:
@@ -97,8 +139,6 @@ def _running(gpus: Sequence[GPUTopology], workloads: Sequence[Workload]) -> list
 
 
 def _record(gpu: GPUTopology, ledger: list[LedgerEntry]) -> Gpu:
-    # Entries that were written by hand may share an id.
-    entries = [entry.model_copy(update={"id": f"{gpu.name}-{n}"}) for n, entry in enumerate(ledger)]
     return Gpu(
         name=gpu.name,
         uid="",
@@ -108,9 +148,14 @@ def _record(gpu: GPUTopology, ledger: list[LedgerEntry]) -> Gpu:
         # Placement reads the health from the spec.
         spec=gpu.spec.model_copy(update={"health": gpu.health}),
         fault=None,
-        status=TopologyStatus(assignments=entries),
+        status=TopologyStatus(assignments=ledger),
         fingerprint=gpu.spec.fingerprint,
     )
+
+
+def _size(share: Share) -> tuple[bool, int]:
+    """What only a new pod can change. For one that borrows, that is not its own count."""
+    return (True, share.borrowing.max_sms) if share.borrowing else (False, len(share.sms))
 
 
 def _still_serves(gpu: GPUTopology, held: LedgerEntry, workload: Workload) -> bool:
@@ -124,7 +169,8 @@ def _still_serves(gpu: GPUTopology, held: LedgerEntry, workload: Workload) -> bo
     fresh = carve(gpu.spec.model_copy(update={"health": Health()}), [], partition)
     return (
         isinstance(fresh, Share)
-        and (held.split, len(held.sms)) == (fresh.split, len(fresh.sms))
-        and (held.memory_bytes, held.profile) == (fresh.memory_bytes, fresh.profile)
+        and (held.split, held.lend, _size(held)) == (fresh.split, fresh.lend, _size(fresh))
+        and (held.memory_bytes, held.profile, held.affinity)
+        == (fresh.memory_bytes, fresh.profile, fresh.affinity)
         and (partition.affinity == "Spread" or len({side_of.get(sm) for sm in held.sms}) == 1)
     )
