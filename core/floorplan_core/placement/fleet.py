@@ -21,6 +21,8 @@ from floorplan_core.placement.whole import Looseness, groups_of, pools
 
 # One GPU in this many is kept empty for requests that need a whole one, while other requests fit elsewhere.
 _RESERVE_RATIO = 8
+# Once moves on some GPU would do, this many more are searched for fewer. One search can take 10 ms.
+_FURTHER_SEARCHES = 8
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Fleet:
         usable: Callable[[GPUTopology], bool] | None = None,
         policy: Policy = "Spread",
     ) -> Placement | None:
-        """For a replica that `choose` has refused, the GPU on which the fewest tenants must move for it."""
+        """For a replica that `choose` has refused, a GPU on which few tenants must move for it."""
         need, matching = Need.of(partition), self._labels.select(selector)
 
         def order(gpu: Gpu) -> tuple[int, int, int, str]:
@@ -130,13 +132,17 @@ class Fleet:
 
         gpus = (self._gpus[name] for name in self._with_borrowers if name in matching)
         best: Placement | None = None
+        further = _FURTHER_SEARCHES
         for gpu in sorted((gpu for gpu in gpus if gpu.capacity.could_fit(need)), key=order):
+            if usable and not usable(gpu.topology):
+                continue
             tenants = movable(gpu.topology.spec, [share for _, share in gpu.held])
             room = fewest_moves(gpu.capacity, need, tenants, len(best.moves) - 1 if best else len(tenants))
-            if room and (usable is None or usable(gpu.topology)):
+            further -= best is not None
+            if room:
                 best = Placement(gpu.topology, room.share, moves=room.moves)
-                if len(room.moves) <= 1:
-                    break
+            if best and (len(best.moves) <= 1 or not further):
+                break
         return best
 
     def preempt(
