@@ -6,9 +6,14 @@ import platform
 import re
 from pathlib import Path
 
-from benchmarks.placement import decisions, packing, scaling
+from benchmarks.placement import decisions, gaps, packing, scaling
 
-REPORTS = {"decisions": decisions.report, "scaling": scaling.report, "packing": packing.report}
+REPORTS = {
+    "decisions": decisions.report,
+    "scaling": scaling.report,
+    "packing": packing.report,
+    "gaps": gaps.report,
+}
 
 
 def machine() -> str:

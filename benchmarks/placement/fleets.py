@@ -16,9 +16,9 @@ class Request(NamedTuple):
     sms: int
     cluster_size: int
 
-    def partition(self, memory: str = "1Gi", profile: str = "Balanced") -> Partition:
+    def partition(self, memory: str = "1Gi", profile: str = "Balanced", **more: object) -> Partition:
         fields = {"sms": self.sms, "clusterSize": self.cluster_size, "memory": memory, "profile": profile}
-        return Partition.parse(fields)
+        return Partition.parse(fields | more)
 
 
 def draw_request(rng: random.Random, most: int = 48, step: int = 1) -> Request:

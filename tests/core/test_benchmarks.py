@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.placement import decisions, packing
+from benchmarks.placement import decisions, gaps, packing
 from benchmarks.placement.fleets import Request
 
 
@@ -22,7 +22,7 @@ def test_the_mps_model_keeps_a_gpus_shares_equal():
     assert sms_granted(packing.EqualMpsShares(1), 40, 48, 8, 8, 8) == [44, None, 44, 44, None]
 
 
-@pytest.mark.parametrize("make", packing.SCHEMES)
+@pytest.mark.parametrize("make", dict.fromkeys([*packing.SCHEMES, *gaps.SCHEMES]))
 def test_a_release_gives_the_room_back(make):
     scheme = make(1)
     first, _ = scheme.grant(Request(48, 8)), scheme.grant(Request(48, 8))
@@ -34,6 +34,13 @@ def test_a_release_gives_the_room_back(make):
 def test_64_gpus_are_95_percent_held_before_the_first_refusal():
     held = [packing.until_refused(packing.Floorplan(64), seed, churn=0.5, step=1)[0] for seed in range(10)]
     assert sum(held) / (10 * 64 * 132) >= 0.95
+
+
+def test_on_one_stream_moves_only_put_off_the_first_refusal():
+    schemes = packing.Floorplan, gaps.WithMoves
+    runs = [[gaps.at_first_refusal(make(2), seed, 0.5, 1) for make in schemes] for seed in range(12)]
+    assert any(fixed < moving for fixed, moving in runs)
+    assert all(fixed <= moving for fixed, moving in runs)
 
 
 def test_the_decision_benchmark_fills_its_fleet():

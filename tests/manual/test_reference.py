@@ -71,7 +71,7 @@ def test_the_side_local_page_gives_the_stored_figures():
     assert re.search(r"(?s)\| Shape .*?\n\n", printed)[0] in page("benchmarks/side-local.md")
 
 
-@pytest.mark.parametrize("name", ["decisions", "scaling", "packing"])
+@pytest.mark.parametrize("name", ["decisions", "scaling", "packing", "gaps"])
 def test_the_placement_page_gives_the_stored_figures(name):
     assert (REPOSITORY / f"benchmarks/placement/results/{name}.md").read_text() in page(
         "benchmarks/placement.md"
