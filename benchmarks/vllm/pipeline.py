@@ -9,14 +9,16 @@ from floorplan_core.names import API_VERSION, WORKLOAD_LABEL, WORKLOADS
 from testbed.api import Object, is_ready
 from testbed.cluster import Cluster
 from testbed.gpu import hostimage
+from testbed.gpu.failures import TENANTS, wait_on_pods
 from testbed.shell import wait_for
 from testbed.tools import chat_model
 
 # As the node sees it.
 FOLDER = "/var/lib/models"
 PARTITION = {"sms": 32, "memory": "16Gi"}
+# Training keeps a batch's activations and several copies of its logits.
+COMPACTION_PARTITION = PARTITION | {"memory": "40Gi"}
 
-_LONGEST_S = 900
 _FAILURES = ("QualityGateMissed", "PreparationFailed", "PodRefused", "InvalidSpec")
 
 
@@ -34,6 +36,8 @@ def fill_claim(cluster: Cluster, text: Path | None = None) -> Path:
         ("PersistentVolumeClaim", {"resources": {"requests": size}, **modes}),
     ):
         cluster.create({"apiVersion": "v1", "kind": kind, "metadata": {"name": "models"}, "spec": spec})
+        # A claim that comes before its volume is available waits for the controller's next round.
+        wait_for(lambda: cluster.items("persistentvolumes")[0]["status"]["phase"] != "Pending", "the volume")
     return folder
 
 
@@ -42,7 +46,11 @@ def manifest(name: str, compaction: Object | None, flags: list[str]) -> Object:
     model: Object = {"source": "pvc://models/original"}
     if compaction is not None:
         model["storage"] = {"claimName": "models"}
-        model["compaction"] = {"data": "pvc://models/text.txt", "partition": PARTITION, **compaction}
+        model["compaction"] = {
+            "data": "pvc://models/text.txt",
+            "partition": COMPACTION_PARTITION,
+            **compaction,
+        }
     container = {
         "name": "vllm",
         "image": hostimage.IMAGE,
@@ -54,7 +62,7 @@ def manifest(name: str, compaction: Object | None, flags: list[str]) -> Object:
     return {"apiVersion": API_VERSION, "kind": "InferenceWorkload", "metadata": {"name": name}, "spec": spec}
 
 
-def serving(cluster: Cluster, name: str) -> tuple[Object, Object]:
+def serving(cluster: Cluster, name: str, timeout: float = 900) -> tuple[Object, Object]:
     """The workload's status and its one pod, once that is ready."""
 
     def ready() -> Object | None:
@@ -64,6 +72,6 @@ def serving(cluster: Cluster, name: str) -> tuple[Object, Object]:
                 raise RuntimeError(f"{name}: {condition['reason']}: {condition['message']}")
         return workload["status"] if is_ready(workload) else None
 
-    status = wait_for(ready, f"{name} to serve", timeout=_LONGEST_S)
+    status = wait_on_pods(cluster, TENANTS, ready, f"{name} to serve", timeout)
     (pod,) = cluster.items("pods", "default", f"{WORKLOAD_LABEL}={name}")
     return status, pod

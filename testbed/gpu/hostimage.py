@@ -18,6 +18,8 @@ from testbed.shell import REPOSITORY
 IMAGE = image_name("node")
 CHECKOUT = Path("/host/checkout")
 MODEL = Path("/host/model")
+SCRATCH = Path("/host/scratch")
+"""The one folder that containers share and that root in them may write to."""
 
 _SYSTEM = [Path("/usr", name) for name in ("bin", "sbin", "lib", "libexec", "include", "share")]
 _LINKS = {
@@ -40,13 +42,15 @@ def _python_path() -> dict[Path, Path]:
     return {Path(f"/host/site{index}"): folder for index, folder in enumerate(folders)}
 
 
-def mounts(model: Path) -> list[Object]:
+def mounts(model: Path, scratch: Path) -> list[Object]:
     """For the OCI spec from which containerd starts every container."""
     own = {Path(sys.prefix), Path(sys.base_prefix), Path("/etc/alternatives"), Path("/usr/local/cuda")}
     same = {path: path for path in sorted({*_SYSTEM, *own} - {Path("/usr")}) if path.exists()}
+    borrowed = {**same, **_python_path(), CHECKOUT: REPOSITORY, MODEL: model}
     return [
-        {"destination": str(inside), "source": str(outside), "type": "bind", "options": ["rbind", "ro"]}
-        for inside, outside in {**same, **_python_path(), CHECKOUT: REPOSITORY, MODEL: model}.items()
+        {"destination": str(inside), "source": str(outside), "type": "bind", "options": ["rbind", access]}
+        for access, folders in (("ro", borrowed), ("rw", {SCRATCH: scratch}))
+        for inside, outside in folders.items()
     ]
 
 
@@ -73,6 +77,9 @@ def write(archive: Path) -> None:
         "PYTHONUNBUFFERED": "1",
         "HOME": "/tmp",
         "USER": "tenant",
+        # The node has no route out, and transformers would ask the hub for kernels.
+        "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "NO",
         # As CUDA's own images have it.
         "NVIDIA_VISIBLE_DEVICES": "all",
         **{name: value for name, value in os.environ.items() if name.startswith("VLLM_")},

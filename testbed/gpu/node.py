@@ -68,7 +68,8 @@ class GpuNode(Node):
         spec = json.loads(self.run("ctr", "oci", "spec"))
         del spec["process"]["rlimits"]
         spec["mounts"] = [mount for mount in spec["mounts"] if mount["destination"] != "/run"]
-        spec["mounts"] += hostimage.mounts(chat_model())
+        (scratch := self.folder / "scratch").mkdir()
+        spec["mounts"] += hostimage.mounts(chat_model(), scratch)
         (self.folder / "spec.json").write_text(json.dumps(spec))
         nvidia = shutil.which("nvidia-container-runtime")
         self.runtimes = "".join(

@@ -103,7 +103,7 @@ def engine(monkeypatch):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     def start(folder, **options):
-        memory = {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.05}
+        memory = {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.01 if GPU else 0.05}
         usual = {"dtype": "float16" if GPU else "float32", "enforce_eager": not GPU, "max_num_seqs": 4}
         return vllm.LLM(folder, **memory | usual | options)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from testbed.controlplane import CHART, NAMESPACE, RELEASE
+from testbed.gpu.failures import TENANTS, wait_on_pods
 from testbed.process import Process, free_ports
 from testbed.shell import run, wait_for
 from tests.manual.pages import DOCS, blocks, saved_files
@@ -16,6 +17,8 @@ from tests.manual.pages import DOCS, blocks, saved_files
 PAGE = DOCS / "getting-started/first-partition.md"
 # These reach a package index and a registry. tests/packaging and `testbed rehearse-release` run them.
 ELSEWHERE = ("python3 -m venv", "pip install", "make release")
+# These would wait long for a pod that has crashed. Once they have ended, they are typed again for the result.
+WAITS_FOR_TENANTS = ("kubectl wait", "kubectl rollout status")
 
 
 def commands():
@@ -24,7 +27,7 @@ def commands():
     return [line for line in lines if not line.startswith(ELSEWHERE)]
 
 
-def follow(cluster, folder, server):
+def follow(cluster, folder, server, timeout=600):
     """Returns what each command printed. `server` is merged over each container that is to run vLLM."""
     if cluster.get("deployments", "floorplan-operator", NAMESPACE):
         cluster.helm("uninstall", RELEASE)
@@ -62,8 +65,12 @@ def follow(cluster, folder, server):
                 left_running.append(process := Process(["sh", "-c", f"exec {typed}"], folder / awaited, env))
                 wait_for(lambda: awaited in process.log(), f"`{command}` to print {awaited}", timeout=240)
                 printed[command] = process.log()
+            elif command.startswith(WAITS_FOR_TENANTS):
+                left_running.append(Process(["sh", "-c", f"exec {typed}"], folder / "waited", env))
+                wait_on_pods(cluster, TENANTS, lambda: not left_running[-1].running, f"`{command}`", timeout)
+                printed[command] = run("sh", "-c", typed, env=env, timeout=60)
             else:
-                printed[command] = run("sh", "-c", typed, env=env, cwd=folder)
+                printed[command] = run("sh", "-c", typed, env=env, cwd=folder, timeout=timeout)
     finally:
         for process in left_running:
             process.kill()

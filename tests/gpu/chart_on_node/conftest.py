@@ -6,7 +6,8 @@ import pytest
 
 from testbed.cluster import running
 from testbed.gpu.cluster import GpuCluster, obstacle
-from testbed.shell import unwind_on_signals, wait_for
+from testbed.gpu.failures import OWN_PODS, wait_on_pods
+from testbed.shell import unwind_on_signals
 from tests.gpu.support import need
 
 
@@ -23,7 +24,7 @@ def install_s(kubelets):
     """From `helm install` to a probed, healthy GPUTopology."""
     started = time.monotonic()
     kubelets.install(kubelets.values)
-    wait_for(kubelets.healthy_gpu, "a healthy GPU", timeout=120)
+    wait_on_pods(kubelets, OWN_PODS, kubelets.healthy_gpu, "a healthy GPU")
     return time.monotonic() - started
 
 
@@ -31,3 +32,18 @@ def install_s(kubelets):
 def cluster(kubelets, install_s):
     kubelets.deploy()
     return kubelets
+
+
+@pytest.fixture(scope="module", autouse=True)
+def vacated_after_module(cluster):
+    """Also after a fixture that failed halfway."""
+    yield
+    if cluster.component("operator"):
+        cluster.vacate()
+
+
+@pytest.fixture
+def vacated_after(cluster):
+    """After the report of a failure, which needs the pods' logs."""
+    yield
+    cluster.vacate()

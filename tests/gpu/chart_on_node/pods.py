@@ -3,10 +3,13 @@
 from floorplan_core.names import API_VERSION, WORKLOAD_LABEL, WORKLOADS
 from testbed.api import is_ready
 from testbed.gpu import hostimage
+from testbed.gpu.failures import wait_on_pods
 from testbed.shell import wait_for
 
 PROGRAMS = hostimage.CHECKOUT / "tests" / "gpu" / "programs"
 IDLE = ["sh", "-c", "trap exit TERM; sleep 86400 & wait"]
+# Only for vLLM on 32 SMs, since what it compiles depends on their number.
+COMPILED_ONCE = [{"name": "VLLM_CACHE_ROOT", "value": str(hostimage.SCRATCH / "vllm-32")}]
 
 
 def create(cluster, name, command, container=None, pod=None, namespace="default", replicas=1, **partition):
@@ -34,7 +37,7 @@ def ready_pod(cluster, name, timeout=90):
         ]
         return min(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
 
-    return wait_for(find, f"a ready replica of {name}", timeout)
+    return wait_on_pods(cluster, f"{WORKLOAD_LABEL}={name}", find, f"a ready replica of {name}", timeout)
 
 
 def remove(cluster, name, namespace="default"):

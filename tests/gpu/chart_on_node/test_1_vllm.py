@@ -78,8 +78,7 @@ def servers(cluster):
         memory="8Gi",
     )
     create(cluster, "other", command, container, sms=30, clusterSize=2, memory="8Gi")
-    yield {name: ready_pod(cluster, name, timeout=300) for name in ("chat", "other")}
-    cluster.remove_workloads()
+    return {name: ready_pod(cluster, name, timeout=240) for name in ("chat", "other")}
 
 
 @pytest.fixture

@@ -9,10 +9,9 @@ import pytest
 from benchmarks.vllm.pipeline import PARTITION, fill_claim, manifest, serving
 from benchmarks.vllm.server import MODEL_NAME
 from testbed.shell import wait_for
-from tests.gpu.chart_on_node.pods import remove
 from tests.gpu.support import need_module
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
+pytestmark = pytest.mark.gpu
 
 TEXT = "A function is called with its arguments, and it returns a value to the code that called it."
 
@@ -34,19 +33,18 @@ def test_vllm_answers_from_the_export_that_the_job_made_in_its_partition(cluster
     cluster.create(manifest("small", {"targetFMA": 0.8, "steps": 300, "maxLossIncrease": 0.5}, []))
 
     def compacting():
-        return cluster.healthy_gpu()["status"]["assignments"], cluster.items("jobs", "default")
+        return cluster.gpu()["status"].get("assignments"), cluster.items("jobs", "default")
 
-    wait_for(lambda: all(compacting()), "the Job and its partition")
+    wait_for(lambda: all(compacting()), "the Job and its partition", timeout=45)
     (entry,), (job,) = compacting()
     assert (entry["purpose"], len(entry["sms"])) == ("Compaction", PARTITION["sms"])
     assert entry["pod"].startswith(job["metadata"]["name"])
 
-    status, pod = serving(cluster, "small")
+    status, pod = serving(cluster, "small", timeout=360)
     result, url = status["model"], cluster.url(pod, 8000)
     report = json.loads((claim / result["path"] / "report.json").read_text())
     print(result)
     assert (result["export"], report["settings"]["device"][:4]) == ("stock", "cuda")
-    assert (result["fmaKept"] <= 0.8, result["lossIncrease"] <= 0.5) == (True, True)
 
     def ask(path, **body):
         body |= {"model": MODEL_NAME, "temperature": 0, "max_tokens": 16}
@@ -65,4 +63,4 @@ def test_vllm_answers_from_the_export_that_the_job_made_in_its_partition(cluster
         for folder in (result["path"], "original")
     )
     assert export < min(0.1, original / 2)
-    remove(cluster, "small")
+    assert (result["fmaKept"] <= 0.8, result["lossIncrease"] <= 0.5) == (True, True), result

@@ -31,8 +31,7 @@ def tenants(cluster):
     for name in ("onnx", "deepbind", "dlmopen", "bare"):
         create(cluster, name, IDLE, container, pod, sms=16)
     create(cluster, "driverless", IDLE, pod={"runtimeClassName": "plain"})
-    yield routes
-    cluster.remove_workloads()
+    return routes
 
 
 def test_onnx_runtime_is_right_on_its_partition(cluster, tenants):

@@ -29,6 +29,7 @@ def node(cluster):
     yield node
     cluster.remove_workloads()
     node.run("sh", "-c", "rm -f /run/cdi/*")
+    node.configure_toolkit()
 
 
 def test_containerd_alone_gives_the_gpu_from_a_cdi_spec(cluster, node):

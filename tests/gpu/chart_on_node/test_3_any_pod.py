@@ -1,6 +1,5 @@
 """Plain Deployments and Pods on the real GPU: a partition beside a replica, the whole GPU, and back."""
 
-import contextlib
 import json
 import re
 
@@ -13,12 +12,13 @@ from floorplan_deviceplugin.share.edits import CONTAINER_VERIFY
 from floorplan_prober.nvlink import PCI_DEVICES
 from testbed.api import is_ready
 from testbed.gpu import hostimage
+from testbed.gpu.failures import wait_on_pods
 from testbed.shell import run, wait_for
-from tests.gpu.chart_on_node.pods import IDLE, PROGRAMS, create, inside, ready_pod, remove, restarts
+from tests.gpu.chart_on_node.pods import COMPILED_ONCE, IDLE, PROGRAMS, create, inside, ready_pod, restarts
 from tests.gpu.chart_on_node.test_1_vllm import answer
 from tests.gpu.support import need_module
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("vacated_after")]
 
 WHAT_CUDA_GIVES = """
 import ctypes, torch
@@ -33,38 +33,29 @@ ONCE_READY = {"exec": {"command": ["test", "-e", "/tmp/ready"]}, "periodSeconds"
 
 @pytest.fixture(scope="module")
 def epoch(cluster):
-    """The node as the chart's defaults leave it, whatever the tests of hand-overs did."""
-    cluster.nodes["node1"].configure_toolkit()
-    cluster.install(cluster.values)
-
-    def replaced():
-        pods = [pod for name in ("mps", "prober", "deviceplugin") for pod in cluster.component(name)]
-        return not any(pod["spec"].get("runtimeClassName") for pod in pods) and cluster.is_deployed()
-
-    return wait_for(lambda: replaced() and cluster.healthy_gpu(), "the node's pods", timeout=120)["spec"][
-        "epoch"
-    ]
+    return wait_for(cluster.healthy_gpu, "a healthy GPU")["spec"]["epoch"]
 
 
-@contextlib.contextmanager
-def deployed(cluster, name, command, limits, **container):
-    """Yields the ready pod of a Deployment that has nothing of Floorplan's but its limits."""
+def deploy(cluster, name, command, limits, **container):
+    """The ready pod of a Deployment that has nothing of Floorplan's but its limits."""
     main = {"name": "main", "image": hostimage.IMAGE, "imagePullPolicy": "Never", **container}
     main |= {"command": [str(word) for word in command], "resources": {"limits": limits}}
     template = {"metadata": {"labels": {"app": name}}, "spec": {"containers": [main]}}
     spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
     cluster.create({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec})
 
-    def pods():
-        return cluster.items("pods", labels=f"app={name}")
+    def ready():
+        return next(filter(is_ready, cluster.items("pods", labels=f"app={name}")), None)
 
-    try:
-        pod = wait_for(lambda: next(filter(is_ready, pods()), None), f"a ready pod of {name}", timeout=300)
-        yield pod
-        assert (len(pods()), restarts(cluster, pod)) == (1, 0)
-    finally:
-        cluster.kubectl("delete", "deployment", name)
-        wait_for(lambda: not pods(), f"the pods of {name} to go")
+    return wait_on_pods(cluster, f"app={name}", ready, f"a ready pod of {name}", timeout=240)
+
+
+def undeploy(cluster, pod):
+    """It must have been its Deployment's only pod, and have started once."""
+    name = pod["metadata"]["labels"]["app"]
+    assert (len(cluster.items("pods", labels=f"app={name}")), restarts(cluster, pod)) == (1, 0)
+    cluster.kubectl("delete", "deployment", name)
+    wait_for(lambda: not cluster.items("pods", labels=f"app={name}"), f"the pods of {name} to go")
 
 
 def is_confined(cluster, pod):
@@ -97,50 +88,47 @@ def test_a_plain_deployment_of_vllm_answers_confined_beside_a_replica(cluster, e
     replica = ready_pod(cluster, "replica")
     limits = {SMS_RESOURCE: 32, MEMORY_RESOURCE: "16Gi"}
     probe = {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1}
-    try:
-        with deployed(
-            cluster, "vllm", ["python", *SERVE, hostimage.MODEL], limits, readinessProbe=probe
-        ) as pod:
-            assert "Paris" in answer(cluster.url(pod, 8000))
-            assert inside(cluster, pod, "python", "-c", WHAT_CUDA_GIVES).split() == ["32", "1", "True"]
-            first, second = (set(e["sms"]) for e in cluster.healthy_gpu()["status"]["assignments"])
-            assert not first & second
-            assert 8 << 30 < figure(cluster, "tenant_memory_used_bytes", pod) <= 16 << 30
-            assert figure(cluster, "tenant_busy_seconds_total", pod) is None
-            assert_undisturbed(cluster, epoch)
-        assert restarts(cluster, replica) == 0
-    finally:
-        remove(cluster, "replica")
+    command = ["python", *SERVE, hostimage.MODEL]
+    pod = deploy(cluster, "vllm", command, limits, readinessProbe=probe, env=COMPILED_ONCE)
+    assert "Paris" in answer(cluster.url(pod, 8000))
+    assert inside(cluster, pod, "python", "-c", WHAT_CUDA_GIVES).split() == ["32", "1", "True"]
+    first, second = (set(e["sms"]) for e in cluster.healthy_gpu()["status"]["assignments"])
+    assert not first & second
+    assert 8 << 30 < figure(cluster, "tenant_memory_used_bytes", pod) <= 16 << 30
+    assert figure(cluster, "tenant_busy_seconds_total", pod) is None
+    assert_undisturbed(cluster, epoch)
+    undeploy(cluster, pod)
+    assert restarts(cluster, replica) == 0
 
 
 def test_a_whole_gpu_pod_then_runs_outside_mps_and_its_load_is_in_the_metrics(cluster, epoch, gpu):
     idle_watts = wait_for(
         lambda: figure(cluster, "gpu_utilization_ratio") == 0 and figure(cluster, "gpu_power_watts"),
         "an idle GPU",
+        timeout=20,
     )
     command = ["python", PROGRAMS / "neighbour.py", "busy", "polite"]
-    with deployed(cluster, "whole", command, {GPUS_RESOURCE: 1}, readinessProbe=ONCE_READY) as pod:
-        assert inside(cluster, pod, "printenv", "FLOORPLAN_GPUS").strip() == gpu.uuid
-        seen = inside(cluster, pod, "python", "-c", WHAT_CUDA_GIVES).split()
-        assert seen == [str(len(gpu.sides())), "0", "False"]
-        wait_for(
-            lambda: (figure(cluster, "tenant_busy_seconds_total", pod) or 0) > 5, "its busy time to grow"
-        )
-        assert 0.25 < figure(cluster, "gpu_utilization_ratio") <= 1
-        assert idle_watts < figure(cluster, "gpu_power_watts") < 2000
-        assert figure(cluster, "tenant_memory_used_bytes", pod) > 0
-        assert_undisturbed(cluster, epoch)
+    pod = deploy(cluster, "whole", command, {GPUS_RESOURCE: 1}, readinessProbe=ONCE_READY)
+    assert inside(cluster, pod, "printenv", "FLOORPLAN_GPUS").strip() == gpu.uuid
+    seen = inside(cluster, pod, "python", "-c", WHAT_CUDA_GIVES).split()
+    assert seen == [str(len(gpu.sides())), "0", "False"]
+    wait_for(
+        lambda: (figure(cluster, "tenant_busy_seconds_total", pod) or 0) > 5, "its busy time to grow", 30
+    )
+    assert 0.25 < figure(cluster, "gpu_utilization_ratio") <= 1
+    assert idle_watts < figure(cluster, "gpu_power_watts") < 2000
+    assert figure(cluster, "tenant_memory_used_bytes", pod) > 0
+    assert_undisturbed(cluster, epoch)
+    undeploy(cluster, pod)
 
 
 def test_partitions_work_again_after_it(cluster, epoch):
     create(cluster, "again", IDLE, sms=24)
-    try:
-        with deployed(cluster, "plain", IDLE, {SMS_RESOURCE: 16, MEMORY_RESOURCE: "4Gi"}) as pod:
-            assert is_confined(cluster, pod)
-            assert is_confined(cluster, ready_pod(cluster, "again"))
-            assert_undisturbed(cluster, epoch)
-    finally:
-        remove(cluster, "again")
+    pod = deploy(cluster, "plain", IDLE, {SMS_RESOURCE: 16, MEMORY_RESOURCE: "4Gi"})
+    assert is_confined(cluster, pod)
+    assert is_confined(cluster, ready_pod(cluster, "again"))
+    assert_undisturbed(cluster, epoch)
+    undeploy(cluster, pod)
 
 
 def test_the_published_numa_node_is_that_of_the_gpus_bus_address(cluster, epoch, gpu):
