@@ -15,9 +15,8 @@ from testbed.tools import chat_model
 
 # As the node sees it.
 FOLDER = "/var/lib/models"
-PARTITION = {"sms": 32, "memory": "16Gi"}
 # Training keeps a batch's activations and several copies of its logits.
-COMPACTION_PARTITION = PARTITION | {"memory": "40Gi"}
+PARTITION = {"sms": 32, "memory": "40Gi"}
 
 _FAILURES = ("QualityGateMissed", "PreparationFailed", "PodRefused", "InvalidSpec")
 
@@ -48,7 +47,7 @@ def manifest(name: str, compaction: Object | None, flags: list[str]) -> Object:
         model["storage"] = {"claimName": "models"}
         model["compaction"] = {
             "data": "pvc://models/text.txt",
-            "partition": COMPACTION_PARTITION,
+            "partition": PARTITION,
             **compaction,
         }
     container = {
