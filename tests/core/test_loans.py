@@ -14,9 +14,7 @@ SIDE = H100.sides()
 
 
 def tenants_of(*partitions):
-    shares = carve_all(H100, *partitions)
-    pairs = enumerate(zip(shares, partitions, strict=True))
-    return [Tenant(f"t{n}", share, asked.affinity == "OneSide") for n, (share, asked) in pairs]
+    return [Tenant(f"t{n}", share) for n, share in enumerate(carve_all(H100, *partitions))]
 
 
 def borrowed(tenants, number):
@@ -45,12 +43,12 @@ def test_a_borrower_gets_all_that_it_may_have_and_nothing_else(gpu, partitions, 
     for n, partition in enumerate(partitions):
         share = carve(gpu, [tenant.share for tenant in tenants], partition)
         if not isinstance(share, Shortfall):
-            tenants.append(Tenant(f"t{n}", share, partition.affinity == "OneSide"))
+            tenants.append(Tenant(f"t{n}", share))
     loans = plan_loans(gpu, tenants, withheld)
-    assert loans.keys() == {name for name, share, _ in tenants if share.borrowing}
+    assert loans.keys() == {name for name, share in tenants if share.borrowing}
     holder = {sm: tenant for tenant in tenants for sm in tenant.share.sms}
     side = gpu.sides()
-    for name, share, one_side in tenants:
+    for name, share in tenants:
         if name not in loans:
             continue
         split = getattr(gpu.splits, share.split)
@@ -61,7 +59,7 @@ def test_a_borrower_gets_all_that_it_may_have_and_nothing_else(gpu, partitions, 
             if number not in share.groups
             and not withheld & set(sms)
             and all(holder[sm].share.lend for sm in sms if sm in holder)
-            and (not one_side or {side[sm] for sm in sms} == {side[share.sms[0]]})
+            and (not share.affinity or {side[sm] for sm in sms} == {side[share.sms[0]]})
         }
         groups, lenders = loans[name]
         assert set(groups) <= cost.keys()

@@ -153,9 +153,10 @@ def test_nothing_is_lent_beside_a_process_whose_assignment_is_damaged(state, h10
     assert borrowed_groups(slot) == ()
 
 
-def test_a_tenant_on_one_side_borrows_there(state, h100, pairs):
-    slot = start(state, h100, 0, [borrower(h100, "a", [pairs[0][1], pairs[1][1]])])
-    assert {h100.sides()[h100.splits.aligned[group][0]] for group in borrowed_groups(slot)} == {1}
+@pytest.mark.parametrize(("affinity", "sides"), [("OneSide", {1}), (None, {0, 1})])
+def test_only_a_tenant_that_asked_for_one_side_borrows_on_it_alone(state, h100, pairs, affinity, sides):
+    slot = start(state, h100, 0, [borrower(h100, "a", [pairs[0][1], pairs[1][1]], affinity=affinity)])
+    assert {h100.sides()[h100.splits.aligned[group][0]] for group in borrowed_groups(slot)} == sides
 
 
 def test_a_plugin_that_starts_catches_up_follows_the_ledger_and_repairs_loans(state, h100, pairs):

@@ -170,6 +170,18 @@ def test_a_resize_moves_work_but_never_to_fewer_sms_than_the_process_was_told(bo
     assert process("launch()") == 24
 
 
+def test_a_process_that_starts_after_a_growth_survives_the_shrink_that_undoes_it(borrower, client):
+    _, node = borrower
+    node.resize(node.own + node.others[:4])
+    late = client(FLOORPLAN_SLOT=str(node.slot))
+    late("cuda.cuInit(0), call(cuda.cuCtxSetCurrent, 132), get(cuda.cuStreamCreate, 1)")
+    graph = late(f"capture({STREAM})")
+    assert late(f"replay({graph}), get(cuda.cuDeviceGetAttribute, 16, 0)") == (24, 16)
+    node.resize(node.own)
+    assert late(f"call(cuda.cuGraphExecUpdate_v2, {graph}, 0, 0), replay({graph})") == (0, 16)
+    assert (node.slot.parent / NOTES_FILE).read_text() == ""
+
+
 def test_with_no_memory_for_another_context_a_borrower_goes_on_at_home(borrower):
     process, node = borrower
     process("setattr(fake('most_greens'), 'value', 1)")

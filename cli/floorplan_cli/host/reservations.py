@@ -145,8 +145,7 @@ class Host:
     def _occupy(self, gpu: TopologySpec, share: Share, name: str, partition: Partition) -> Reservation:
         owner = uuid.uuid4().hex
         slot = self.root / "slots" / gpu.uuid / owner
-        one_side = partition.affinity == "OneSide"
-        tenants = {**self._tenants(gpu), slot: Tenant(owner, share, one_side)}
+        tenants = {**self._tenants(gpu), slot: Tenant(owner, share)}
         slot.mkdir(parents=True)
         reset_activity(slot)
         update_loans(gpu, tenants)
@@ -163,7 +162,7 @@ class Host:
             pod=f"{os.getpid()} {name}",
             fingerprint=gpu.fingerprint or "",
         )
-        stored = {"version": _ENTRY_VERSION, "entry": entry.wire(), "oneSide": one_side}
+        stored = {"version": _ENTRY_VERSION, "entry": entry.wire()}
         (slot / _ENTRY_FILE).write_text(json.dumps(stored))
         lock = os.open(slot / LOCK_FILE, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_SH)
@@ -212,7 +211,7 @@ def _read_tenant(slot: Path) -> Tenant:
     stored = json.loads((slot / _ENTRY_FILE).read_text())
     if stored["version"] != _ENTRY_VERSION:
         raise FloorplanError(f"{slot} was reserved by a later version of Floorplan")
-    return Tenant(slot.name, LedgerEntry.parse(stored["entry"]), stored.get("oneSide", False))
+    return Tenant(slot.name, LedgerEntry.parse(stored["entry"]))
 
 
 def node_name() -> str:

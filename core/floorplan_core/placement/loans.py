@@ -12,7 +12,6 @@ from floorplan_core.placement.layout import Group, layout_of, mask_of
 class Tenant(NamedTuple):
     name: str
     share: Share
-    one_side: bool = False
 
 
 class Loan(NamedTuple):
@@ -38,14 +37,14 @@ def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[
     layout = layout_of(gpu)
     masks = {tenant.name: mask_of(tenant.share.sms) for tenant in tenants}
     held, closed = 0, mask_of(withheld)
-    for name, share, _ in tenants:
+    for name, share in tenants:
         held |= masks[name]
         if share.lend not in ("WhenIdle", "Always"):
             closed |= masks[name]
-    when_idle = [name for name, share, _ in tenants if share.lend == "WhenIdle"]
+    when_idle = [name for name, share in tenants if share.lend == "WhenIdle"]
     borrowers_on: Counter[int] = Counter()
     loans = {}
-    for name, share, one_side in tenants:
+    for name, share in tenants:
         if share.borrowing is None:
             continue
         groups = layout.groups(share.split)
@@ -54,7 +53,7 @@ def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[
             _Offer(group, bool(group.mask & held), frozenset(n for n in when_idle if group.mask & masks[n]))
             for group in groups
             if not group.mask & (closed | masks[name])
-            and (not one_side or (group.one_sided and any(group.side == mine.side for mine in own)))
+            and (not share.affinity or (group.one_sided and any(group.side == mine.side for mine in own)))
         ]
         count = (share.borrowing.max_sms - len(share.sms)) // len(own[0].sms) if own else 0
         picked = sorted(offers if count >= len(offers) else _pick(name, offers, count, own, borrowers_on))

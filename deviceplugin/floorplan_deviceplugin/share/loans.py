@@ -39,5 +39,4 @@ def lend(
 def _tenant(entry: LedgerEntry, assignment: Assignment) -> Tenant:
     borrowing = entry.borrowing if assignment.max_sms else None
     actual = {"groups": list(assignment.groups), "sms": list(assignment.sms), "borrowing": borrowing}
-    # An entry does not say whether its pod asked for OneSide, so any that lies on one side stays there.
-    return Tenant(assignment.owner, entry.model_copy(update=actual), len(set(assignment.sides)) == 1)
+    return Tenant(assignment.owner, entry.model_copy(update=actual))

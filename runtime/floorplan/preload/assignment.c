@@ -84,11 +84,18 @@ static uint64_t number(const char *text, const char *key)
 static void read_borrowing(const char *text)
 {
     uint64_t least = number(text, "least_sms"), most = number(text, "max_sms");
-    if (least == 0 || least > loaded.sm_count)
+    unsigned each = loaded.sm_count / group_count(loaded.groups);
+    if (least == 0 || least > loaded.sm_count || each == 0 || least % each)
         damaged("least_sms");
     if (most < least || most > 2 * MAX_GROUPS)
         damaged("max_sms");
-    loaded.least_sms = (unsigned)least;
+    /* A resize adds groups at the end of the list, and only those can be taken away again. */
+    uint64_t listed[MAX_GROUPS];
+    field_numbers(text, "groups", listed, MAX_GROUPS);
+    loaded.groups = (groups){0};
+    for (unsigned i = 0; i < least / each; i++)
+        add_group(&loaded.groups, listed[i]);
+    loaded.sm_count = (unsigned)least;
     loaded.max_sms = (unsigned)most;
     loaded.low_priority = field_is(text, "priority", "Low");
     steering = borrowing = true;
@@ -100,7 +107,7 @@ static void read_partition(const char *text)
     int sm_count = field_numbers(text, "sms", sms, 2 * MAX_GROUPS);
     if (sm_count <= 0)
         damaged("sms");
-    loaded.sm_count = loaded.least_sms = loaded.max_sms = (unsigned)sm_count;
+    loaded.sm_count = (unsigned)sm_count;
     if (field_is(text, "split", "whole")) {
         loaded.split = SPLIT_WHOLE;
         return;

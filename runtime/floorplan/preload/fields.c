@@ -51,7 +51,7 @@ int field_groups(const char *text, const char *key, unsigned split_groups, group
     for (int i = 0; i < count; i++) {
         if (values[i] >= split_groups || has_group(*found, values[i]))
             return -1;
-        found->bits[values[i] / 64] |= (uint64_t)1 << values[i] % 64;
+        add_group(found, values[i]);
     }
     return count;
 }

@@ -35,9 +35,9 @@ struct assignment {
     char gpu_uuid[64];
     enum split split;
     const char *owner;
-    groups groups; /* when the process started */
+    groups groups; /* for a borrower, when the process started, and without those that a resize added */
     unsigned split_groups, sm_count;
-    unsigned least_sms, max_sms; /* both are `sm_count` unless it borrows */
+    unsigned max_sms; /* 0 unless it borrows */
     bool low_priority;
     uint64_t memory_bytes;
     int memory_file;

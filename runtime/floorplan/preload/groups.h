@@ -16,6 +16,11 @@ static inline bool has_group(groups set, unsigned group)
     return set.bits[group / 64] >> group % 64 & 1;
 }
 
+static inline void add_group(groups *set, unsigned group)
+{
+    set->bits[group / 64] |= (uint64_t)1 << group % 64;
+}
+
 static inline groups both(groups set, groups other)
 {
     for (int i = 0; i < GROUP_WORDS; i++)

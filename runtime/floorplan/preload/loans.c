@@ -43,10 +43,9 @@ static bool read_mine(const char *name)
 static void read_own(void)
 {
     const struct assignment *mine = assignment();
-    unsigned sms_each = mine->sm_count / group_count(mine->groups);
     groups own;
     if (read_mine("assignment") && field_groups(text, "groups", mine->split_groups, &own) > 0 &&
-        group_count(own) * sms_each >= mine->least_sms)
+        group_count(own) >= group_count(mine->groups))
         allowed.own = own;
 }
 

@@ -26,7 +26,7 @@ HOOK(cuDeviceGetAttribute, cuDeviceGetAttribute, 2000, int *value, int attribute
     if (result == CUDA_SUCCESS && attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT &&
         assignment()->split != SPLIT_WHOLE)
         *value = (int)(borrowing && called_by_cublas(__builtin_return_address(0)) ? assignment()->max_sms
-                                                                                  : assignment()->least_sms);
+                                                                                  : assignment()->sm_count);
     return result;
 }
 

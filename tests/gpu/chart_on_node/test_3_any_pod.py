@@ -95,7 +95,7 @@ def test_a_plain_deployment_of_vllm_answers_confined_beside_a_replica(cluster, e
     first, second = (set(e["sms"]) for e in cluster.healthy_gpu()["status"]["assignments"])
     assert not first & second
     assert 8 << 30 < figure(cluster, "tenant_memory_used_bytes", pod) <= 16 << 30
-    assert figure(cluster, "tenant_busy_seconds_total", pod) is None
+    assert figure(cluster, "tenant_busy_seconds_total", pod) > 0
     assert_undisturbed(cluster, epoch)
     undeploy(cluster, pod)
     assert restarts(cluster, replica) == 0
