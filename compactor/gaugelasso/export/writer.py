@@ -85,7 +85,7 @@ def _same_tokenizer(folder: Path, original: Any) -> bool:
 
 
 def open_stock(folder: Path, source: Source) -> Any:
-    return type(source.model).from_pretrained(folder, dtype=torch.float32)
+    return type(source.model).from_pretrained(folder, dtype=torch.float32, use_kernels=False)
 
 
 def reopen(folder: Path, source: Source) -> Transformer:

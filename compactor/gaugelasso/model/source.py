@@ -101,7 +101,10 @@ def open_source(name: str, *, images: bool = False) -> Source:
     kept = "ForCausalLM" if family.causal else head if head in (SEQUENCE, TOKEN, IMAGE) else ""
     loader, reader = getattr(transformers, f"AutoModel{kept}"), "ImageProcessor" if visual else "Tokenizer"
     try:
-        model, loading = loader.from_pretrained(name, dtype="auto", output_loading_info=True)
+        # By default transformers downloads GPU kernels, and puts them in the place of some layers.
+        model, loading = loader.from_pretrained(
+            name, dtype="auto", output_loading_info=True, use_kernels=False
+        )
         tokenizer = getattr(transformers, f"Auto{reader}").from_pretrained(name)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         what = "image processor" if visual else "tokenizer"
