@@ -99,3 +99,7 @@ def test_an_export_keeps_its_pooling_prompts_and_chat_template(tmp_path, out, ki
 def test_a_native_export_is_not_compacted_again(command, llama, tmp_path):
     code, said = command(str(exported(llama, tmp_path / "native")))
     assert (code, "start from the original" in said) == (2, True)
+
+
+def test_the_original_runs_its_own_layers_and_no_kernel_from_the_hub(tmp_path):
+    assert not open_source(tiny.saved("llama", tmp_path / "model")).model.use_kernels

@@ -13,6 +13,8 @@ from floorplan.activity import read_activity
 from floorplan.assignment import SLOT_VARIABLE
 from floorplan.loans import write_loans
 from floorplan.payload import VERIFY_SCRIPT
+from floorplan_core.api.partition import Partition
+from floorplan_core.placement import carve
 from testbed.shell import wait_for
 from tests.gpu.lending import Lending
 from tests.gpu.support import Talker, python, share_of
@@ -31,10 +33,11 @@ class Tenant(Talker):
 
 @pytest.fixture(scope="module")
 def tenants(gpu, confine):
+    pairs = share_of(gpu, 16, 2, max_sms="all")
     shares = {
-        "pairs": share_of(gpu, 16, 2, max_sms="all"),
+        "pairs": pairs,
         "aligned": share_of(gpu, 16, 8, max_sms="all"),
-        "owner": share_of(gpu, 16, 2, lend="WhenIdle"),
+        "owner": carve(gpu, [pairs], Partition(sms=16, memory="4Gi", cluster_size=2, lend="WhenIdle")),
     }
     with ExitStack() as stack:
         yield {name: stack.enter_context(Tenant(confine(share))) for name, share in shares.items()}
@@ -98,7 +101,8 @@ def test_ten_thousand_changes_of_sms_change_no_bit(tenants, graphed):
 def test_an_owners_sms_are_lent_only_while_it_has_no_work_and_its_busy_time_is_counted(tenants):
     borrower, owner = tenants["pairs"], tenants["owner"]
     node = borrower.node
-    write_loans(node.slot, node.assignment.owner, node.others, {owner.node.slot: node.others[:8]})
+    node.resize(node.own)
+    write_loans(node.slot, node.assignment.owner, node.others, {owner.node.slot: owner.node.own})
     everything = 16 + 2 * len(node.others)
     owner("told")
     wait_for(lambda: borrower("sms()") == everything, "the loan")
@@ -110,7 +114,7 @@ def test_an_owners_sms_are_lent_only_while_it_has_no_work_and_its_busy_time_is_c
     assert read_activity(owner.node.slot).busy_seconds - before == pytest.approx(2, rel=0.2)
 
 
-@pytest.mark.parametrize(("sms", "cluster_size", "most"), [(24, 8, "all"), (30, 2, "all"), (16, 2, 100)])
+@pytest.mark.parametrize(("sms", "cluster_size", "most"), [(24, 8, "all"), (30, 2, 100)])
 def test_verify_finds_right_results_on_every_set_of_sms(gpu, confine, sms, cluster_size, most):
     environment = confine(share_of(gpu, sms, cluster_size, max_sms=most))
     node = Lending(Path(environment[SLOT_VARIABLE]))

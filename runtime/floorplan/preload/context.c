@@ -94,7 +94,7 @@ CUresult green_on(groups set, CUgreenCtx *green, CUcontext *context)
 bool is_standin(CUcontext context)
 {
     pthread_mutex_lock(&mutex);
-    bool found = context == standin.context;
+    bool found = context == standin.context || context == primary;
     for (struct green *each = created; each; each = each->next)
         found |= each->context == context;
     pthread_mutex_unlock(&mutex);

@@ -79,10 +79,13 @@ static void instantiate_in(struct graph *graph, int place)
 {
     UNSEEN_BY_CAPTURES;
     CUcontext context = places[place].context;
+    CUgraph moved = NULL; /* the copy itself must name no context that may be destroyed */
     DRIVER(cuCtxPushCurrent_v2)(context);
-    if (rebind(graph->copy, context) != CUDA_SUCCESS ||
-        DRIVER(cuGraphInstantiateWithFlags)(&graph->in[place], graph->copy, graph->flags) != CUDA_SUCCESS)
+    if (DRIVER(cuGraphClone)(&moved, graph->copy) != CUDA_SUCCESS || rebind(moved, context) != CUDA_SUCCESS ||
+        DRIVER(cuGraphInstantiateWithFlags)(&graph->in[place], moved, graph->flags) != CUDA_SUCCESS)
         graph->in[place] = graph->in[HOME];
+    if (moved)
+        DRIVER(cuGraphDestroy)(moved);
     DRIVER(cuCtxPopCurrent_v2)(&context);
 }
 

@@ -23,6 +23,8 @@ from floorplan.verify.slot import SLOT_VARIABLE, read_fields, slot
 
 # Longer than the library keeps what it has read.
 _REREAD_S = 0.02
+# A neighbour can keep a shared SM for the whole of one launch.
+_TRIES = 8
 # With more, the choices are each lender alone and all of them.
 _MOST_LENDERS_TO_COMBINE = 3
 
@@ -92,7 +94,7 @@ def _borrowing_only(groups: set[int]) -> Iterator[None]:
 
 def _sms_used(kernels: Kernels) -> int:
     """Neighbours take turns on shared SMs, so this counts SMs' labels, not blocks that ran at once."""
-    return len(set(hold(kernels)[:, 0].tolist()))
+    return len({sm for _ in range(_TRIES) for sm in hold(kernels)[:, 0].tolist()})
 
 
 def _fields(name: str) -> dict[str, str]:
