@@ -101,6 +101,10 @@ def engine(monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     import vllm
     from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.platforms import current_platform
+
+    # vLLM keeps one pool for a process's graphs, and PyTorch cannot use it again once they have gone.
+    monkeypatch.setattr(type(current_platform), "_global_graph_pool", None)
 
     def start(folder, **options):
         memory = {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.01 if GPU else 0.05}
