@@ -112,6 +112,7 @@ def engine(monkeypatch):
         return vllm.LLM(folder, **memory | usual | options)
 
     yield start
+    torch.set_default_dtype(torch.float32)  # An engine that is refused leaves its own.
     gc.collect()
     torch._dynamo.reset()
     with contextlib.suppress(RuntimeError):  # A CPU build cannot empty a GPU's cache.
