@@ -57,10 +57,11 @@ def wait_on_pods(
 
 
 def _log(cluster: ControlPlane, pod: Object) -> str:
-    where = ["--namespace", pod["metadata"]["namespace"], pod["metadata"]["name"]]
+    """A pod that never started has only its events."""
+    name, namespace = pod["metadata"]["name"], ["--namespace", pod["metadata"]["namespace"]]
     for which in (["--previous"], []):
         try:
-            return cluster.kubectl("logs", "--tail=200", *which, *where)
+            return cluster.kubectl("logs", "--tail=200", *which, *namespace, name)
         except CommandError:
             continue
-    return ""
+    return cluster.kubectl("events", f"--for=pod/{name}", *namespace)

@@ -2,10 +2,13 @@
 
 import os
 import select
+import signal
 import sys
 
 import torch
 
+# A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 a, b = torch.randint(-1, 2, (2, 2048, 2048), device="cuda").half()
 expected = (a.float() @ b.float()).half()
 counts = {True: 0, False: 0}
