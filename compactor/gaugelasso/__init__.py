@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from gaugelasso.export.native import load, save
     from gaugelasso.job import compact
     from gaugelasso.method.checkpoint import load_checkpoint, save_checkpoint
-    from gaugelasso.method.lasso import GaugeLasso, Progress
+    from gaugelasso.method.lasso import GaugeLasso
     from gaugelasso.method.settings import Schedule, Target
+    from gaugelasso.method.state import Progress
     from gaugelasso.method.training import train
     from gaugelasso.model.families import from_transformers, to_transformers
     from gaugelasso.model.spec import Layer, Spec
@@ -50,7 +51,8 @@ _MODULES = {
     "model.families": ("from_transformers", "to_transformers"),
     "job": ("compact",),
     "options": ("Job",),
-    "method.lasso": ("GaugeLasso", "Progress"),
+    "method.lasso": ("GaugeLasso",),
+    "method.state": ("Progress",),
     "model.transformer": ("Transformer",),
     "export.native": ("load", "save"),
     "report.measures": ("verdicts",),

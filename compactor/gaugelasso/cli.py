@@ -21,7 +21,7 @@ from gaugelasso.model.spec import KINDS
 from gaugelasso.report.summary import data_summary, duration, rehearsal_summary, summary
 
 if TYPE_CHECKING:
-    from gaugelasso.method.lasso import Progress
+    from gaugelasso.method.state import Progress
 
 LOG_SECONDS = 10
 

@@ -18,7 +18,8 @@ from gaugelasso.inputs import Inputs
 from gaugelasso.judging import REPORT_VERSION, failure, judge, with_quality
 from gaugelasso.method.checkpoint import load_checkpoint, save_checkpoint
 from gaugelasso.method.distillation import distillation_loss
-from gaugelasso.method.lasso import GaugeLasso, Progress
+from gaugelasso.method.lasso import GaugeLasso
+from gaugelasso.method.state import Progress
 from gaugelasso.method.training import train
 from gaugelasso.options import Job, choose_device, memory_errors, plan
 from gaugelasso.report.plot import plot_report

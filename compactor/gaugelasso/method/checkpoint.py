@@ -11,7 +11,8 @@ from gaugelasso.errors import InputError, require
 from gaugelasso.files import write_tensors
 from gaugelasso.method.axes import Scores
 from gaugelasso.method.controller import Controller
-from gaugelasso.method.lasso import GaugeLasso, Progress, State
+from gaugelasso.method.lasso import GaugeLasso
+from gaugelasso.method.state import Progress, State
 from gaugelasso.model.spec import Spec
 from gaugelasso.model.transformer import Transformer
 

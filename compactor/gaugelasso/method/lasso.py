@@ -3,80 +3,31 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gaugelasso import ranks
-from gaugelasso.errors import BudgetError, DivergedError, NoiseFloorError, SpeedError, require
+from gaugelasso.errors import DivergedError, NoiseFloorError, require
 from gaugelasso.method import depth
-from gaugelasso.method.adam import best_adam
-from gaugelasso.method.axes import Cut, Kept, Scores, declare, reorder
+from gaugelasso.method.axes import Scores
 from gaugelasso.method.controller import DEAD_SHARE, Controller
-from gaugelasso.method.penalty import Penalty
-from gaugelasso.method.planning import Planner
-from gaugelasso.method.prices import Timer, fit_prices
+from gaugelasso.method.prices import fit_prices
 from gaugelasso.method.rounding import fit_budget, round_up, strongest
-from gaugelasso.method.sensitivity import Sensitivity, removal_costs
-from gaugelasso.method.settings import SPEED_TOLERANCE, Schedule, Target
-from gaugelasso.model.spec import AxisId, Spec
+from gaugelasso.method.shrinking import Probe, Shrinking
+from gaugelasso.method.state import Progress
 from gaugelasso.model.transformer import Transformer
 
-Phase = Literal["learn", "pressure", "recover", "done"]
-Probe = Callable[[Transformer], Tensor]
-"""The loss of a model on one fixed batch."""
-Repair = Callable[[Transformer, Transformer, list[int] | None], None]
-"""Takes the models before and after a cut, and the stream's kept channels, and adjusts the second."""
-
-WARMUP_STEPS = 200
-WORTH_CUTTING = (
-    0.04  # A cut rebuilds the optimizer and the CUDA graph, so it waits for this share of the FMA.
-)
-FIRST_PULL = 0.005  # The penalty's gradient when pressure begins, as a share of the task's.
-FORECAST_SHARE = (
-    0.5  # Of the remaining steps. Survivors level off, so a full extrapolation promises too much.
-)
+# A cut rebuilds the optimizer and the CUDA graph, so it waits for this share of the FMA.
+WORTH_CUTTING = 0.04
+# The penalty's gradient when pressure begins, as a share of the task's.
+FIRST_PULL = 0.005
+# Of the remaining steps. Survivors level off, so a full extrapolation promises too much.
+FORECAST_SHARE = 0.5
 
 
-@dataclass(frozen=True, kw_only=True)
-class Progress:
-    step: int
-    steps: int
-    phase: Phase
-    loss: float
-    """The mean training loss since the last inspection."""
-    fma: float
-    rho: float
-    seconds: float
-    """Wall time since the last inspection."""
-
-
-@dataclass(kw_only=True)
-class State:
-    start_fma: float
-    embedding_rms: float
-    step: int = 0
-    phase: Phase = "learn"
-    recovery_start: int = 0
-    forced_fma: float = 0.0
-    """What was still alive, and had to be cut by rank, when pressure ended."""
-    refused_cuts: int = 0
-    layers_dropped: list[int] = field(default_factory=list)
-    prices: list[float] = field(default_factory=list)
-    """With a speed-up target, the time that each kind of work takes here."""
-    budget: float = 0.0
-    """What the model may cost in the end: in FMA, or at those prices."""
-    first_cost: float = 0.0
-    """What it cost, in the same unit, when pressure began."""
-    planned_fma: float = 0.0
-    history: list[Progress] = field(default_factory=list)
-
-
-class GaugeLasso:
+class GaugeLasso(Shrinking):
     """Takes the place of the optimizer, and shrinks `model` in place.
 
     Parameters are replaced whenever channels are removed, so keep no references to them. Those with
@@ -84,38 +35,6 @@ class GaugeLasso:
     gradients are averaged here: do not wrap the model in DistributedDataParallel. A focused schedule
     ranks channels by `sensitivity`, or without it by Adam's moments, which is rougher.
     """
-
-    def __init__(
-        self,
-        model: Transformer,
-        target: Target,
-        schedule: Schedule,
-        *,
-        sensitivity: Sensitivity | None = None,
-        repair: Repair | None = None,
-        timer: Timer | None = None,
-    ) -> None:
-        require(
-            not target.speedup or (timer and schedule.focus), "a speed-up target needs `timer` and `focus`"
-        )
-        require(model.embedding.dtype == torch.float32, "keep the weights in float32, and use autocast")
-        require(model.spec.final_gain or not model.spec.tied, "tied embeddings need `final_gain`")
-        self.model, self.target, self.schedule = model, target, schedule
-        self._sensitivity, self._repair, self._timer = sensitivity, repair, timer
-        self.controller: Controller | None = None
-        self.revision = 0
-        """Changes whenever a captured CUDA graph of `update` has become stale."""
-        self._rho, self._loss_sum = (torch.zeros((), device=model.embedding.device) for _ in range(2))
-        for parameter in model.parameters():
-            ranks.broadcast(parameter.data)
-        self.state = State(start_fma=self.fma, embedding_rms=float(self._embedding_rms()))
-        self.attach(steps=0)
-        if target.compacts:
-            self._check_reachable()
-
-    @property
-    def fma(self) -> float:
-        return self.model.spec.fma(self.target.context)
 
     @property
     def done(self) -> bool:
@@ -130,19 +49,6 @@ class GaugeLasso:
         return self.advance(probe)
 
     @torch.no_grad()
-    def update(self, loss: Tensor, gradients: Sequence[Tensor | None]) -> None:
-        """The device's half of a step. It never waits for the host, so it can be captured in a graph."""
-        self._loss_sum += loss
-        self.adam.gather(gradients)
-        ranks.average(self.adam.gradients)
-        pressed = self.state.phase == "pressure" and self.schedule.penalty != "none"
-        self.adam.step(
-            self.penalty.coefficients(self._rho * self.penalty.share) if pressed else None,
-            coupled=self.schedule.update == "coupled",
-            decay=0.0 if pressed else self.schedule.weight_decay,
-        )
-
-    @torch.no_grad()
     def advance(self, probe: Probe | None = None) -> Progress | None:
         """The host's half of a step. Returns progress at each inspection."""
         state, schedule = self.state, self.schedule
@@ -153,115 +59,6 @@ class GaugeLasso:
         progress = self._inspect(probe) if due else None
         self._set_learning_rate()
         return progress
-
-    def attach(self, *, steps: float) -> None:
-        """Builds the optimizer and the penalty for the model's present shape, with zero moments."""
-        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad and p.numel()}
-        self.adam = best_adam(self.model.embedding.device)(trained, steps)
-        self.penalty = self._penalty(uniform=self.target.uniform)
-        self._sizes = self._planner.sizes(self.model.spec, (axis.id for axis in self.penalty.axes))
-        self._rho.fill_(self.controller.rho if self.controller else 0.0)
-        self._set_learning_rate()
-        self._clock = time.perf_counter()
-        self.revision += 1
-
-    def scores(self) -> Scores:
-        """Each channel's strength: a ranking of its utility per FMA, not a prediction of the loss."""
-        return self.penalty.by_axis(ranks.broadcast(self.penalty.strengths()))
-
-    @torch.no_grad()
-    def cut(self, kept: Kept, probe: Probe | None = None) -> bool:
-        """Keeps only the listed channels, with their optimizer state, unless `probe` shows harm."""
-        model = self.model
-        cut = Cut(model.spec, kept, self.adam.device)
-        smaller = Transformer.from_tensors(cut.spec, cut.apply(model.state_dict()), model.frozen())
-        if probe is not None:
-            before, after = ranks.average(torch.stack([probe(model), probe(smaller)]).float()).tolist()
-            if not after - before <= max(1e-3, 0.01 * abs(before)):
-                self.state.refused_cuts += 1
-                return False
-        if self._repair:
-            self._repair(model, smaller, kept.get(AxisId("residual")))
-        self._become(smaller, lambda moments, power: cut.apply(moments, power=power))
-        return True
-
-    @torch.no_grad()
-    def drop_layers(self, gone: Sequence[int]) -> None:
-        """The layers after them move up, with their optimizer state."""
-        model, state = self.model, self.state
-        present = sorted(
-            set(range(len(model.spec.layers) + len(state.layers_dropped))) - {*state.layers_dropped}
-        )
-        state.layers_dropped = sorted(state.layers_dropped + [present[index] for index in gone])
-        frozen = depth.renumbered({name: model.get_parameter(name) for name in model.frozen()}, gone)
-        tensors = depth.renumbered(model.state_dict(), gone)
-        smaller = Transformer.from_tensors(depth.shallower(model.spec, gone), tensors, frozen)
-        self._become(smaller, lambda moments, _: depth.renumbered(moments, gone))
-
-    def _become(
-        self, smaller: Transformer, carry: Callable[[Mapping[str, Tensor], int], Mapping[str, Tensor]]
-    ) -> None:
-        old, clock = self.adam, self._clock
-        self.model.become(smaller)
-        self.attach(steps=float(old.steps))
-        self.adam.fill(self.adam.first, carry(old.views(old.first), -1))
-        self.adam.fill(self.adam.second, carry(old.views(old.second), -2))
-        self._clock = clock
-
-    @property
-    def _planner(self) -> Planner:
-        return Planner(self.target, self.state.prices, self._timer)
-
-    def _penalty(self, *, uniform: bool) -> Penalty:
-        spec, product = self.model.spec, self.schedule.penalty == "product"
-        axes = declare(spec, self.target.axes, uniform=uniform)
-        return Penalty(spec, self.target.context, axes, self.adam, product=product)
-
-    def _check_reachable(self) -> None:
-        axes, advice = ", ".join(self.target.axes), ""
-        if self.target.uniform:
-            tied, free = ({a.id.kind for a in declare(self.model.spec, uniform=u)} for u in (True, False))
-            if (free - tied) & set(self.target.axes):
-                advice = (
-                    f"a stock export of this model can cut only {', '.join(sorted(tied))}; "
-                    f"a native export can also cut {', '.join(sorted(free - tied))}"
-                )
-        require(self._sizes, advice or f"this model has none of the axes {axes} to cut")
-        smallest = self._smallest()
-        least = smallest.fma(self.target.context) / self.state.start_fma
-        if self._timer and self.target.speedup:
-            most = 1 / self._timer(smallest, False)
-            if most < (1 - SPEED_TOLERANCE) * self.target.speedup:
-                raise SpeedError(
-                    f"a speed-up of {self.target.speedup:g} is out of reach on this device: with every axis "
-                    f"that can be cut at its smallest, it is {most:.2f}{advice and ', since '}{advice}"
-                )
-        if self.target.fma is not None and least > self.target.fma:
-            raise BudgetError(
-                f"{self.target.fma:g} of the FMA is out of reach: with every axis that can be cut at its "
-                f"smallest, {least:.3f} remains{advice and ', since '}{advice}"
-            )
-
-    def _smallest(self) -> Spec:
-        spec = self.model.spec
-        removals = depth.candidates(spec, self.target.drop)
-        floors = {axis: sizes[0] for axis, sizes in self._sizes.items()}
-        floors |= {axis: 0 for axis in depth.emptied(removals) if axis.layer}
-        return depth.shallower(spec.sized(floors), [index for index in depth.layers_of(removals) if index])
-
-    def _fma_with(self, counts: dict[AxisId, int]) -> float:
-        counts = {axis: max(count, self._sizes[axis][0]) for axis, count in counts.items()}
-        return self.model.spec.fma(self.target.context, counts)
-
-    def _embedding_rms(self) -> Tensor:
-        return self.model.embedding.detach().square().mean().sqrt()
-
-    def _set_learning_rate(self) -> None:
-        state, schedule = self.state, self.schedule
-        share = min(1, (state.step + 1) / min(WARMUP_STEPS, math.ceil(schedule.learn_steps / 2)))
-        if state.phase == "recover":
-            share = (schedule.steps - state.step) / max(1, schedule.steps - state.recovery_start)
-        self.adam.learning_rate.fill_(schedule.learning_rate * share)
 
     def _inspect(self, probe: Probe | None) -> Progress:
         state, schedule = self.state, self.schedule
@@ -387,41 +184,6 @@ class GaugeLasso:
             self._focus(controller, (done + 1) / self._stages)
         else:
             self._begin_recovery(controller)
-
-    def refocus(self) -> None:
-        """Tells a new penalty which channels the controller has under pressure."""
-        if self.controller and self.controller.pressed:
-            self.penalty.focus(self.controller.pressed)
-
-    def _saliences(self, penalty: Penalty | None = None) -> Scores:
-        penalty = penalty or self.penalty
-        if self._sensitivity:
-            seeds = range(self.state.step, self.state.step + self.schedule.draws)
-            return removal_costs(self.model, penalty, self._sensitivity, seeds)
-        return penalty.by_axis(ranks.broadcast(penalty.saliences()))
-
-    def _matching_rho(self) -> float:
-        """The rho at which the penalty pulls on a typical weight as hard as the task does."""
-        second = self.adam.second[:: len(self.adam.second) // 20_000 | 1]
-        gradient = second.where(second > 0, math.nan).nanmedian().nan_to_num().sqrt()
-        return float(ranks.broadcast(gradient / self.penalty.force()))
-
-    def _prepare_channels(self) -> None:
-        """Pretrained weights start far from balance. Tied axes also need each layer sorted by strength."""
-        penalty = self._penalty(uniform=False) if self.target.uniform else self.penalty
-        for _ in range(4 * (self.schedule.penalty == "symmetric")):
-            penalty.rebalance()
-        if self.target.uniform:
-            scores = (
-                self._saliences(penalty)
-                if self._sensitivity
-                else penalty.by_axis(ranks.broadcast(penalty.strengths()))
-            )
-            # A stock model has one table of relative biases, so its layers' heads must stay in step.
-            adam, kinds = self.adam, ("ffn",) if self.model.spec.relative_bias else ("ffn", "heads")
-            for tensors in (self.model.state_dict(), adam.views(adam.first), adam.views(adam.second)):
-                for axis in (axis for axis in penalty.axes if axis.id.kind in kinds):
-                    reorder(axis, np.argsort(-scores[axis.id], kind="stable").tolist(), tensors)
 
     def _press(self, loss: float, steps: int, probe: Probe | None) -> None:
         state, schedule, target, controller = self.state, self.schedule, self.target, self.controller

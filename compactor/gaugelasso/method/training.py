@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gaugelasso import ranks
 from gaugelasso.devices import is_ampere_or_later
-from gaugelasso.method.lasso import GaugeLasso, Progress
+from gaugelasso.method.lasso import GaugeLasso
+from gaugelasso.method.state import Progress
 from gaugelasso.model.transformer import Transformer
 
 Loss = Callable[[Transformer, Tensor], Tensor]
