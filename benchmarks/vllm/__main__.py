@@ -28,6 +28,7 @@ _FLAGS = [
     "--no-enable-prefix-caching",
     "--disable-uvicorn-access-log",
 ]
+_LENDING = ("Never", "WhenIdle", "Always")
 _WARM_UP_S = 1.5
 # Weights, cache, context and working memory.
 _SERVER_BYTES = 13 << 30
@@ -40,11 +41,13 @@ def _stop(servers: list[Server]) -> None:
         server.close()
 
 
-def _measure(options: argparse.Namespace, room: int, pipe: Path, logs: Path) -> Iterator[dict[str, Any]]:
+def _measure(
+    options: argparse.Namespace, planned: list[dict[str, list[Launch]]], pipe: Path, logs: Path
+) -> Iterator[dict[str, Any]]:
     """The modes whose servers fit on the card together take turns, and so share any drift of it."""
     running: dict[tuple[int, Launch], Server] = {}
     try:
-        for wave in waves(modes(options.batch_percentage), room):
+        for wave in planned:
             wanted = servers_of(wave)
             _stop([running.pop(key) for key in running.keys() - wanted])
             for index, launch in wanted - running.keys():
@@ -71,8 +74,19 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results") / "vllm.json")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=8.0, help="the length of each window")
-    parser.add_argument("--batch-percentage", type=int, default=25, help="of the mode with both MPS settings")
+    parser.add_argument(
+        "--batch-percentage", type=int, nargs="+", default=[25, 50], help="for modes with both MPS settings"
+    )
+    parser.add_argument(
+        "--chat-lends", choices=_LENDING, default="Never", help="when it borrows and goes first"
+    )
+    parser.add_argument("--equals-lend", choices=_LENDING, default="WhenIdle", help="when all four borrow")
+    parser.add_argument("--modes", nargs="+", metavar="NAME", help="run only these")
     options = parser.parse_args()
+    known = modes(options.batch_percentage, options.chat_lends, options.equals_lend)
+    if unknown := set(options.modes or []) - known.keys():
+        parser.error(f"there is no mode {min(unknown)!r}; choose from {'; '.join(known)}")
+    chosen = {mode: launches for mode, launches in known.items() if mode in (options.modes or known)}
     options.out.parent.mkdir(parents=True, exist_ok=True)
 
     host = Host()
@@ -83,13 +97,15 @@ def main() -> None:
         "vllm": version("vllm"),
         "torch": version("torch"),
         "seconds": options.seconds,
+        "lend": {"chat": options.chat_lends, "equals": options.equals_lend},
         "rows": [],
     }
     daemon = host.daemon(gpu)
     started = daemon.start()
     try:
         with tempfile.TemporaryDirectory() as logs:
-            for row in _measure(options, gpu.memory_bytes // _SERVER_BYTES, daemon.pipe, Path(logs)):
+            planned = waves(chosen, gpu.memory_bytes // _SERVER_BYTES)
+            for row in _measure(options, planned, daemon.pipe, Path(logs)):
                 print(json.dumps(row), flush=True)
                 results["rows"].append(row)
                 options.out.write_text(json.dumps(results).replace('{"mode"', '\n{"mode"') + "\n")

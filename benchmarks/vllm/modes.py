@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from floorplan_node.mps import PIPE_VARIABLE
@@ -16,18 +17,35 @@ class Launch:
     prefix: tuple[str, ...] = ()
 
 
-def modes(batch_percentage: int) -> dict[str, list[Launch]]:
-    """In an order in which a mode can keep the first server of the one before it."""
+def _partition(*options: str) -> Launch:
+    quarter = ("--sms=32", "--cluster-size=2", "--memory=16Gi", "--gpu=0")
+    return Launch(prefix=(sys.executable, "-m", "floorplan_cli", "run", *quarter, *options, "--"))
+
+
+def _borrower(lend: str, priority: int = 0) -> Launch:
+    return _partition("--max-sms=all", f"--lend={lend}", f"--priority={priority}")
+
+
+def modes(
+    batch_percentages: Sequence[int], chat_lends: str = "Never", equals_lend: str = "WhenIdle"
+) -> dict[str, list[Launch]]:
+    """In an order in which a mode can share a wave, or a server, with the one before it."""
     plain = Launch()
-    partition = ("--sms=32", "--cluster-size=2", "--memory=16Gi", "--gpu=0")
-    limited = Launch((_LOW_PRIORITY, (_PERCENTAGE, str(batch_percentage))))
     return {
         "Time-slicing": [Launch(((PIPE_VARIABLE, f"{os.devnull}/none"),))] * 4,
-        "Floorplan": [Launch(prefix=(sys.executable, "-m", "floorplan_cli", "run", *partition, "--"))] * 4,
+        "Floorplan": [_partition()] * 4,
         "MPS 25%": [Launch(((_PERCENTAGE, "25"),))] * 4,
+        "Borrowing, equals": [_borrower(equals_lend)] * 4,
         "MPS": [plain] * 4,
         "MPS priority": [plain, *[Launch((_LOW_PRIORITY,))] * 3],
-        f"Priority and {batch_percentage}%": [plain, *[limited] * 3],
+        **{
+            f"Priority and {percentage}%": [
+                plain,
+                *[Launch((_LOW_PRIORITY, (_PERCENTAGE, str(percentage))))] * 3,
+            ]
+            for percentage in batch_percentages
+        },
+        "Borrowing, chat first": [_borrower(chat_lends, priority=1), *[_borrower("Always")] * 3],
     }
 
 
@@ -35,11 +53,16 @@ def servers_of(wave: dict[str, list[Launch]]) -> set[tuple[int, Launch]]:
     return {server for launches in wave.values() for server in enumerate(launches)}
 
 
+def _fits(wave: dict[str, list[Launch]], room: int) -> bool:
+    """A mode of partitions reserves the whole GPU's SMs, so a wave has one at most."""
+    return len(servers_of(wave)) <= room and sum(bool(launches[0].prefix) for launches in wave.values()) <= 1
+
+
 def waves(all_modes: dict[str, list[Launch]], room: int) -> list[dict[str, list[Launch]]]:
     """Runs of modes that need at most `room` servers together."""
     found: list[dict[str, list[Launch]]] = []
     for mode, launches in all_modes.items():
-        if not found or len(servers_of(found[-1] | {mode: launches})) > room:
+        if not found or not _fits(found[-1] | {mode: launches}, room):
             found.append({})
         found[-1][mode] = launches
     return found

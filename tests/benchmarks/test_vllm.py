@@ -96,9 +96,10 @@ def test_the_readme_and_the_manual_give_the_stored_figures():
     assert tables(results) in (REPOSITORY / "docs/benchmarks/vllm.md").read_text()
 
 
-@pytest.mark.parametrize("room", [6, 10, 22])
-def test_every_mode_runs_once_in_a_wave_that_fits(room):
-    found = waves(modes(25), room)
-    assert [mode for wave in found for mode in wave] == list(modes(25))
+@pytest.mark.parametrize(("room", "count"), [(6, 9), (10, 4), (40, 3)])
+def test_every_mode_runs_once_in_a_wave_that_fits(room, count):
+    found = waves(modes([25, 50]), room)
+    assert [mode for wave in found for mode in wave] == list(modes([25, 50]))
     assert max(len(servers_of(wave)) for wave in found) <= room
-    assert (len(found) == 1) == (room == 22)
+    assert max(sum(bool(launch.prefix) for _, launch in servers_of(wave)) for wave in found) == 4
+    assert len(found) == count
