@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import TypeVar
 
@@ -60,8 +61,7 @@ def _log(cluster: ControlPlane, pod: Object) -> str:
     """A pod that never started has only its events."""
     name, namespace = pod["metadata"]["name"], ["--namespace", pod["metadata"]["namespace"]]
     for which in (["--previous"], []):
-        try:
-            return cluster.kubectl("logs", "--tail=200", *which, *namespace, name)
-        except CommandError:
-            continue
+        with suppress(CommandError):
+            if printed := cluster.kubectl("logs", "--tail=200", *which, *namespace, name):
+                return printed
     return cluster.kubectl("events", f"--for=pod/{name}", *namespace)

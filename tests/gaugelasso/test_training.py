@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,19 @@ def test_freezing_the_vocabulary_hides_none_of_a_residual_channels_cost():
         assert model.embedding.requires_grad == trained
         costs.append(found[AxisId("residual")])
     assert costs[1] == pytest.approx(costs[0], rel=1e-3)
+
+
+def test_a_recovery_that_is_shortened_to_nothing_ends_and_changes_no_weight_after_a_cut():
+    schedule = Schedule(**ONE_STEP | {"recover_steps": 5})
+    lasso = GaugeLasso(Transformer(tiny.spec()), Target(context=2, fma=0.5), schedule)
+    steps = train(lasso, tiny.sum_loss, tiny.sums)
+    next(steps)
+    lasso.schedule = replace(schedule, recover_steps=0)
+    lasso.cut({AxisId("ffn", 0): [0]})
+    weights = lasso.adam.weights.clone()
+    list(steps)
+    assert lasso.done
+    assert torch.equal(lasso.adam.weights, weights)
 
 
 def test_a_target_below_the_training_noise_is_an_error():
