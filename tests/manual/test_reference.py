@@ -78,6 +78,11 @@ def test_the_placement_page_gives_the_stored_figures(name):
     )
 
 
+def test_the_serving_page_gives_the_stored_figures():
+    _, table = (REPOSITORY / "benchmarks/serving/results/cpu.md").read_text().split("\n\n")
+    assert table in page("benchmarks/serving.md")
+
+
 @pytest.mark.parametrize("name", ["operator", "operator-0.1", "workloads", "faults"])
 def test_the_fleet_page_gives_the_stored_figures(name):
     table = (REPOSITORY / f"benchmarks/fleet/results/{name}.md").read_text()
