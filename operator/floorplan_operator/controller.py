@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections import Counter
 from datetime import datetime
@@ -37,8 +38,9 @@ log = logging.getLogger(__name__)
 WORKERS = 8
 _FIRST_RETRY_S = 0.05
 _LONGEST_RETRY_S = 5.0
-# Waiting workloads are also looked at this often, since disruption budgets are not watched.
-_WAITING_RECHECK_S = 30.0
+# Waiting workloads are also looked at this often, since disruption budgets are not watched. Each draws its
+# own delay, or those that were woken together would all stand before new pods together again.
+_WAITING_RECHECK_S = 15.0, 30.0
 # For each waiting workload. A pass over one takes about 1 ms, so a backlog leaves most time to other work.
 _WAKE_SPACING_S = 0.005
 _LEDGER_PRIORITY = 2**31
@@ -162,7 +164,7 @@ class Controller:
         visit = PodPass(self._context, key, self._memories) if is_plain(key[1]) else Pass(self._context, key)
         await visit.run()
         delays = [moment - time.monotonic() for moment in visit.recheck_at]
-        return [*delays, _WAITING_RECHECK_S] if key in self._context.waiting else delays
+        return [*delays, random.uniform(*_WAITING_RECHECK_S)] if key in self._context.waiting else delays
 
     def _complain(self, key: Key, error: Exception) -> None:
         name = "/".join(filter(None, key))

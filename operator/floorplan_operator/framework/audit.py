@@ -1,6 +1,8 @@
 """A check of the cache against the API server, which repairs it and tells a quiet watch from a deaf one.
 
 The repair is needed even with healthy watches: when kopf lists again, it reports no deletion that it missed.
+Listing thousands of objects delays the pods that wait, so a large kind is listed slowly, and less often while
+its watch is seen to work.
 """
 
 import asyncio
@@ -10,7 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from floorplan_core.kube.client import Kube, KubeError
+from floorplan_core.kube.client import PAGE_SIZE, Kube, KubeError
 from floorplan_operator.framework.reflector import fill_patiently
 from floorplan_operator.framework.store import Key, Store, key_of, version_of
 from floorplan_operator.framework.watches import Watches
@@ -21,6 +23,10 @@ log = logging.getLogger(__name__)
 DEAF_AFTER = 2
 UNREADY_AFTER = 3
 DEAD_AFTER = 10
+# A list of kopf's that is empty cannot be seen, so even a watch that works is checked now and then.
+MOST_SKIPPED = 9
+# After each page the audit rests for this many times what the page took, within a share of its period.
+_REST, _LONGEST_REST = 5, 1 / 30
 
 
 class Audit:
@@ -33,6 +39,9 @@ class Audit:
         self._period_s = period_s
         self._misses: dict[str, tuple[int, int]] = {}
         """For each kind, how many audits found changes missed since its watch had delivered this many."""
+        self._last_seen: dict[str, tuple[int, int]] = {}
+        """For each kind, how many changes and listed objects kopf had delivered at the last audit."""
+        self._skipped: Counter[str] = Counter()
 
     def complaint(self, silent_audits: int) -> str | None:
         """What is wrong with the operator's hearing, allowing this many audits to go unanswered."""
@@ -57,20 +66,38 @@ class Audit:
         while True:
             try:
                 heard = self._watches.heard.copy()
-                findings = [(store, await self._compare(store)) for store in self._stores]
+                due = [store for store in self._stores if self._is_due(store)]
+                findings = [(store, await self._compare(store)) for store in due]
                 self.last_contact = time.monotonic()
                 await asyncio.sleep(grace_s)
                 for store, differences in findings:
                     await self._repair(store, differences, heard[store.resource.plural])
             except KubeError as error:
                 log.warning("The cache could not be checked: %s", error)
+                self._last_seen.clear()
             await asyncio.sleep(self._period_s - grace_s)
+
+    def _is_due(self, store: Store[Any]) -> bool:
+        """A watch that has delivered changes, with no new list in between, has missed none before them."""
+        kind, watches = store.resource.plural, self._watches
+        now = watches.heard[kind], watches.listed[kind]
+        heard, listed = self._last_seen.get(kind, now)
+        self._last_seen[kind] = now
+        unbroken = watches.heard[kind] > heard and watches.listed[kind] == listed
+        skip = unbroken and len(store.versions) > PAGE_SIZE and self._skipped[kind] < MOST_SKIPPED
+        self._skipped[kind] = self._skipped[kind] + 1 if skip else 0
+        return not skip
 
     async def _compare(self, store: Store[Any]) -> dict[Key, int]:
         """The objects of which the cache is behind, each with a version that it should reach."""
         listed: dict[Key, int] = {}
+        asked = time.monotonic()
         async for page in self._kube.pages(store.resource, labels=store.labels, metadata_only=True):
             listed |= {key_of(body): version_of(body) for body in page["items"]}
+            self.last_contact = time.monotonic()
+            if page["metadata"].get("continue"):
+                await asyncio.sleep(min(_REST * (self.last_contact - asked), _LONGEST_REST * self._period_s))
+            asked = time.monotonic()
         vanished = dict.fromkeys(store.versions.keys() - listed.keys(), version_of(page))
         return {key: version for key, version in (listed | vanished).items() if not store.knows(key, version)}
 

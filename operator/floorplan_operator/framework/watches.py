@@ -40,6 +40,8 @@ class Watches:
     def __init__(self, kube: Kube, stores: Sequence[Store[Any]]) -> None:
         self.heard: Counter[str] = Counter()
         """Changes that have come from each kind's watch, not counting its lists."""
+        self.listed: Counter[str] = Counter()
+        """Objects that have come from those lists."""
         self.running = False
         """Whether kopf has delivered anything since it last started. There is always a Namespace to list."""
         self._kube = kube
@@ -109,7 +111,7 @@ class Watches:
                 self._loop.call_soon_threadsafe(self._apply, store, event["type"], dict(event["object"]))
 
     def _apply(self, store: Store[Any], change: str | None, body: Object) -> None:
-        self.heard[store.resource.plural] += change is not None
+        (self.heard if change else self.listed)[store.resource.plural] += 1
         store.apply(change, body)
 
     async def _login(self, **_: Any) -> kopf.ConnectionInfo:
