@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from benchmarks.vllm.load import SCENES, window
 from benchmarks.vllm.modes import Launch, modes, servers_of, waves
 from benchmarks.vllm.report import headline, tables
 from benchmarks.vllm.server import Server, three_billion
 from floorplan_cli.host.reservations import Host
+from floorplan_core.api.topology import Lend
 from floorplan_node.mps import PIPE_VARIABLE
 
 # vLLM's defaults follow the memory that it sees, so every mode is given the same by name. The utilisation
@@ -28,7 +29,6 @@ _FLAGS = [
     "--no-enable-prefix-caching",
     "--disable-uvicorn-access-log",
 ]
-_LENDING = ("Never", "WhenIdle", "Always")
 _WARM_UP_S = 1.5
 # Weights, cache, context and working memory.
 _SERVER_BYTES = 13 << 30
@@ -78,9 +78,11 @@ def main() -> None:
         "--batch-percentage", type=int, nargs="+", default=[25, 50], help="for modes with both MPS settings"
     )
     parser.add_argument(
-        "--chat-lends", choices=_LENDING, default="Never", help="when it borrows and goes first"
+        "--chat-lends", choices=get_args(Lend), default="Never", help="when it borrows and goes first"
     )
-    parser.add_argument("--equals-lend", choices=_LENDING, default="WhenIdle", help="when all four borrow")
+    parser.add_argument(
+        "--equals-lend", choices=get_args(Lend), default="WhenIdle", help="when all four borrow"
+    )
     parser.add_argument("--modes", nargs="+", metavar="NAME", help="run only these")
     options = parser.parse_args()
     known = modes(options.batch_percentage, options.chat_lends, options.equals_lend)
