@@ -13,7 +13,7 @@ GPU_PYTHON ?= .venv-gpu/bin/python
 INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard runtime/floorplan/preload/*.[ch] runtime/floorplan/preload/guard/*.c runtime/floorplan/verify/*.py)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_ARGS) --constraint constraints.txt --editable
 
-.PHONY: test-exports rehearse protocols help venv demo test test-gpu lint testbed faults upgrade several-gpus release system-packages
+.PHONY: test-exports resizes rehearse protocols help venv demo test test-gpu lint testbed faults upgrade several-gpus release system-packages
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
@@ -45,6 +45,9 @@ lint: venv ## Check style, types and imports
 
 faults: system-packages $(VENV)/.demo ## Kill components at random under load (FAULTS=200 SEED=1); needs root
 	$(BIN)/python -m testbed faults --count $(FAULTS) --seed $(SEED)
+
+resizes: system-packages $(VENV)/.demo ## The same while borrowers are resized and moved; needs root
+	$(BIN)/python -m testbed faults --resizing --count $(FAULTS) --seed $(SEED)
 
 protocols: ## Generate the kubelet's protobuf classes, with the protoc of the oldest protobuf that is supported
 	$(PYTHON) -m venv $(VENV)/protoc && $(VENV)/protoc/bin/pip install --quiet grpcio-tools==1.70.0

@@ -10,7 +10,9 @@ from floorplan_core.names import TOPOLOGIES
 from testbed import cluster, images
 from testbed.runs import rehearsal
 from testbed.runs.demo import show_demo
-from testbed.runs.faults import LONG_ROUND, FaultRun
+from testbed.runs.faults.resizing import ResizingRun
+from testbed.runs.faults.run import LONG_ROUND
+from testbed.runs.faults.scaling import ScalingRun
 from testbed.shell import unwind_on_signals, wait_for
 from testbed.tools import checking_tools, control_plane_tools, debian_obstacle, debian_tools
 
@@ -48,17 +50,19 @@ def prepare() -> None:
 def faults(
     count: Annotated[int, typer.Option(min=1)] = 200,
     seed: int = 1,
+    resizing: Annotated[bool, typer.Option(help="Resize and move borrowers, on one GPU a node.")] = False,
     output: Annotated[Path | None, typer.Option(help="Store the table in this file.")] = None,
 ) -> None:
     """Kill components and pause the leading operator at random, on two real nodes while workloads change."""
     _require_root()
+    kind, gpus = (ResizingRun, 1) if resizing else (ScalingRun, 2)
     with cluster.real_cluster() as running:
-        node = {**running.values["node"], "recordedChips": ["h100-a", "h100-a"]}
+        node = {**running.values["node"], "recordedChips": ["h100-a"] * gpus}
         two = {"replicas": 2}
         running.install({**running.values, "node": node, "operator": two, "webhook": two})
         running.deploy()
-        wait_for(lambda: len(running.items(TOPOLOGIES)) == 2 * len(running.nodes), "the GPUs")
-        report = FaultRun(running, seed).run(count, LONG_ROUND)
+        wait_for(lambda: len(running.items(TOPOLOGIES)) == gpus * len(running.nodes), "the GPUs")
+        report = kind(running, seed).run(count, LONG_ROUND)
         failed = bool(report.violations) or max(report.settle_s) > SETTLE_LIMIT_S
         if failed:
             print(running.describe())

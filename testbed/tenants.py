@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from floorplan.assignment import CONTAINER_SLOT, Assignment, read_assignment
+from floorplan.loans import borrowed_groups
 from floorplan_core.errors import FloorplanError
 from floorplan_core.names import API_VERSION, MEMORY_RESOURCE, POD_UID_VARIABLE, SMS_RESOURCE
 from testbed.api import Object
@@ -78,6 +79,8 @@ class Tenant:
     pod: str
     pod_uid: str
     assignment: Assignment | None
+    borrowed: tuple[int, ...]
+    """The groups that its loans let it run on."""
     gpu_uuid: str
     """Of the GPU whose slot the kubelet mounted, and so the one that the runtime was asked for."""
 
@@ -115,6 +118,7 @@ def _read(pid: int, node: str) -> Tenant:
     process = Path(f"/proc/{pid}")
     env = dict(item.split("=", 1) for item in (process / "environ").read_text().split("\0") if item)
     (gpu_uuid,) = re.findall(rf"/slots/([^/]+)/\d+ {CONTAINER_SLOT} ", (process / "mountinfo").read_text())
+    slot = process / "root" / CONTAINER_SLOT.relative_to("/")
     return Tenant(
         gpu_uuid=gpu_uuid,
         pid=pid,
@@ -122,5 +126,6 @@ def _read(pid: int, node: str) -> Tenant:
         workload=env["WORKLOAD"],
         pod=env["HOSTNAME"],
         pod_uid=env[POD_UID_VARIABLE],
-        assignment=read_assignment(process / "root" / CONTAINER_SLOT.relative_to("/")),
+        assignment=read_assignment(slot),
+        borrowed=borrowed_groups(slot),
     )

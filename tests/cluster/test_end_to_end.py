@@ -9,7 +9,8 @@ from floorplan_core.api.fingerprint import fingerprint
 from floorplan_core.files.recorded import load_recorded
 from testbed.api import is_ready
 from testbed.images import image_name
-from testbed.runs.faults import VICTIMS, FaultRun
+from testbed.runs.faults.run import VICTIMS
+from testbed.runs.faults.scaling import ScalingRun
 from testbed.shell import wait_for
 from testbed.tenants import overlaps, tenants, workload
 
@@ -117,14 +118,14 @@ def test_the_operator_runs_as_a_user_from_an_image_with_no_pytorch(cluster):
 
 
 def test_killing_each_component_under_load_moves_leaks_and_restarts_nothing(cluster):
-    report = FaultRun(cluster, seed=1).run(2 * len(VICTIMS))
+    report = ScalingRun(cluster, seed=1).run(2 * len(VICTIMS))
     assert report.violations == set()
     assert report.faults == dict.fromkeys(VICTIMS, 2)
     assert report.replicas_started > 4
 
 
 def test_the_fault_run_notices_an_sm_held_twice_a_restarted_replica_and_a_wrong_gpu(cluster):
-    run = FaultRun(cluster, seed=1)
+    run = ScalingRun(cluster, seed=1)
     cluster.create(workload("trio", replicas=3, sms=8))
     running = until_ready(cluster, "trio")
     run.check(running)

@@ -1,4 +1,4 @@
-"""Kills components at seeded moments while workloads come and go, and checks what must hold throughout."""
+"""Kills components at seeded moments while workloads change, and checks what must hold throughout."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import signal
 import statistics
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,18 +21,13 @@ from testbed.api import ApiError, Object, is_ready
 from testbed.cluster import Cluster
 from testbed.controlplane import NAMESPACE
 from testbed.shell import wait_for
-from testbed.tenants import Tenant, controller, overlaps, tenants, workload
+from testbed.tenants import Tenant, overlaps, tenants
 
 VICTIMS = ("operator", "prober", "deviceplugin", "kubelet", "apiserver")
 # Needs two operators. It lasts for the rest of the round, and at least until the other has the Lease.
 PAUSE = "paused leader"
 LONG_ROUND = (PAUSE, "webhook", *VICTIMS, *VICTIMS[:-1])
 
-# Five of these fill the aligned groups of a recorded H100, so freed SMs are soon given again.
-_SMS = 24
-_REPLICAS_PER_GPU = 5
-_CHANGING = ("a", "b", "deployment", "statefulset")
-_CONTROLLERS = {"deployment": "Deployment", "statefulset": "StatefulSet", "steady-pods": "Deployment"}
 _LONGEST_PAUSE_S = 4.0
 _SAMPLE_PERIOD_S = 0.1
 
@@ -44,6 +40,8 @@ class Report:
     samples: int = 0
     woken_deposed: int = 0
     """Paused leaders that went on after the other operator had taken their Lease."""
+    resizes: int = 0
+    moves: int = 0
     rejected: set[str] = field(default_factory=set)
     """Pods that had run when a restarted kubelet refused to admit them again."""
     settle_s: list[float] = field(default_factory=list)
@@ -55,6 +53,11 @@ class Report:
         rows = {
             "Faults": f"{self.faults.total()}: {kinds}",
             "Changes to workloads": f"{self.changes}, which started {self.replicas_started} replicas",
+            **(
+                {"Running processes resized, and moved": f"{self.resizes}, {self.moves}"}
+                if self.resizes
+                else {}
+            ),
             "Paused leaders that woke after losing their Lease": self.woken_deposed,
             "Pods that had run, and that a restarted kubelet rejected": len(self.rejected),
             "Samples of the running processes": f"{self.samples:,}",
@@ -66,7 +69,7 @@ class Report:
         return "| Measure | Result |\n|---|---|\n" + "".join(f"| {a} | {b} |\n" for a, b in rows.items())
 
 
-class FaultRun:
+class FaultRun(ABC):
     """The seed fixes the order of faults and changes. What each one interrupts depends on timing."""
 
     def __init__(self, cluster: Cluster, seed: int, log: Callable[[str], None] = print) -> None:
@@ -74,16 +77,29 @@ class FaultRun:
         self.report = Report()
         self._wanted: dict[str, int] = {}
         self._ever_wanted: Counter[str] = Counter()
+        self._controllers: set[str] = set()
         self._seen: dict[str, Tenant] = {}
         self._paused: int | None = None
         self._on_their_gpus: set[str] = set()
-        self._gpus = len(cluster.items(TOPOLOGIES))
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Creates the workloads whose processes must last the whole run."""
+
+    @abstractmethod
+    def _alter(self) -> str:
+        """Makes one step's changes, and says what they were."""
+
+    @abstractmethod
+    def _trouble(self, pods: list[Object], workloads: list[Object]) -> str | None:
+        """Why these pods, which no gate holds, are not yet those that the changes call for."""
+
+    @abstractmethod
+    def _breaches(self, running: list[Tenant]) -> set[str]:
+        """What is wrong with the SMs of these live processes."""
 
     def run(self, count: int, each_round: Sequence[str] = VICTIMS, patience_s: float = 240) -> Report:
-        # Nothing touches these three, so their processes must last the whole run.
-        self._set("steady", 1)
-        self._set("steady-pods", 1)
-        self._set("pairs", len(self._cluster.nodes))
+        self._begin()
         wait_for(lambda: not self._unsettled(), "the steady workloads", timeout=patience_s)
         steady = tenants(self._cluster)
         with self._sampling():
@@ -113,11 +129,10 @@ class FaultRun:
         self._log(f"{self.report.faults.total():3}  {change}, then {done}")
 
     def _change(self) -> str:
-        name, replicas = self._random.choice(_CHANGING), self._random.randint(0, 2 * self._gpus)
-        self._set(name, replicas)
+        change = self._alter()
         # Most kills land while the change is still being acted on.
         time.sleep(_LONGEST_PAUSE_S * self._random.random() ** 2)
-        return f"{name} to {replicas} replicas"
+        return change
 
     @contextlib.contextmanager
     def _leader_paused(self) -> Iterator[str]:
@@ -157,24 +172,22 @@ class FaultRun:
                 return str(lease["spec"]["holderIdentity"]).rpartition("_")[0] or None
         return None
 
-    def _set(self, name: str, replicas: int) -> None:
-        """Create, scale or, for 0, delete. It waits for an API server that is still starting."""
+    def _scale(self, body: Object) -> None:
+        """Create, scale or, for 0 replicas, delete. It waits for an API server that is still starting."""
+        kind, name, replicas = body["kind"], body["metadata"]["name"], body["spec"]["replicas"]
         self._ever_wanted[name] += max(0, replicas - self._wanted.get(name, 0))
         self.report.changes += replicas != self._wanted.get(name, 0)
         self._cluster.wait_until_serving()
-        if kind := _CONTROLLERS.get(name):
-            # Scaled to 0 and not deleted, since the garbage collector is minutes behind after such faults.
-            if name in self._wanted:
-                self._cluster.patch(kind, name, {"spec": {"replicas": replicas}}, subresource="scale")
-            else:
-                self._cluster.create(controller(kind, name, replicas, _SMS))
-        elif not replicas:
-            self._cluster.delete(WORKLOADS, name)
-        elif self._wanted.get(name):
-            self._cluster.patch(WORKLOADS, name, {"spec": {"replicas": replicas}}, subresource="scale")
+        # A controller is scaled to 0 and not deleted, since the garbage collector is minutes behind here.
+        if name in self._controllers or (replicas and self._wanted.get(name)):
+            self._cluster.patch(kind, name, {"spec": {"replicas": replicas}}, subresource="scale")
+        elif kind != "InferenceWorkload":
+            self._controllers.add(name)
+            self._cluster.create(body)
+        elif replicas:
+            self._cluster.create(body)
         else:
-            shape = (12, 2) if name == "pairs" else (_SMS, 8)
-            self._cluster.create(workload(name, replicas, *shape))
+            self._cluster.delete(WORKLOADS, name)
         self._wanted[name] = replicas
 
     def _kill(self, victim: str, node: str) -> str:
@@ -239,22 +252,20 @@ class FaultRun:
         except (ApiError, httpx.HTTPError) as error:
             return f"the API server does not answer: {error}"
         # A controller's pod that a restarted kubelet has rejected holds nothing, and has been replaced.
-        pods = [pod for pod in pods if pod["status"]["phase"] != "Failed" or _owner(pod) not in _CONTROLLERS]
+        pods = [p for p in pods if p["status"]["phase"] != "Failed" or _owner(p) not in self._controllers]
         if not deployed:
             return "a component is not ready"
-        for name in self._wanted.keys() & _CONTROLLERS.keys():
+        for name in self._controllers:
             if sum(_owner(pod) == name for pod in pods) != self._wanted[name]:
                 return f"Kubernetes' controller has not scaled {name}"
         pods = [pod for pod in pods if not pod["spec"].get("schedulingGates")]
         if any(not pod["status"].get("conditions") for pod in pods):
             return "Kubernetes' scheduler has not looked at a pod"
-        pairs = self._wanted["pairs"]
-        expected = pairs + min(sum(self._wanted.values()) - pairs, _REPLICAS_PER_GPU * self._gpus)
         ready = sum(is_ready(pod) and "deletionTimestamp" not in pod["metadata"] for pod in pods)
         reported = sum(each.get("status", {}).get("readyReplicas", 0) for each in workloads)
-        reported += sum(_owner(pod) in _CONTROLLERS for pod in pods)
-        if not len(pods) == ready == reported == expected:
-            return f"{len(pods)} pods, {ready} ready, {reported} reported ready, {expected} expected"
+        reported += sum(_owner(pod) in self._controllers for pod in pods)
+        if not len(pods) == ready == reported:
+            return f"{len(pods)} pods, {ready} ready, {reported} reported ready"
         entries = [entry for gpu in gpus for entry in gpu["status"]["assignments"]]
         ledger = sorted((entry.get("podUID", ""), tuple(entry["sms"])) for entry in entries)
         held = sorted((t.pod_uid, t.assignment.sms if t.assignment else ()) for t in tenants(cluster))
@@ -262,7 +273,7 @@ class FaultRun:
             return f"the ledgers hold {ledger}, and the processes {held}"
         if surplus := Counter(map(_owner, pods)) - Counter(self._wanted):
             return f"too many pods: {dict(surplus)}"
-        return None
+        return self._trouble(pods, workloads)
 
     @contextlib.contextmanager
     def _sampling(self) -> Iterator[None]:
@@ -283,15 +294,10 @@ class FaultRun:
     def check(self, running: list[Tenant]) -> None:
         """Compare one sample of the live processes with itself and with the samples before it."""
         self.report.samples += 1
-        note = self.report.violations.add
-        for a, b in overlaps(running):
-            note(f"{a.pod} and {b.pod} held the same SM")
         for tenant in running:
-            first = self._seen.setdefault(tenant.pod_uid, tenant)
-            if tenant.pid != first.pid:
-                note(f"{tenant.pod} was restarted")
-            elif tenant.assignment != first.assignment:
-                note(f"{tenant.pod} had its assignment changed or removed while it ran")
+            if tenant.pid != self._seen.setdefault(tenant.pod_uid, tenant).pid:
+                self.report.violations.add(f"{tenant.pod} was restarted")
+        self.report.violations |= self._breaches(running)
         if unchecked := [tenant for tenant in running if tenant.pod_uid not in self._on_their_gpus]:
             with contextlib.suppress(ApiError, httpx.HTTPError):
                 self._check_gpus(unchecked)
@@ -307,6 +313,10 @@ class FaultRun:
                 self._on_their_gpus.add(tenant.pod_uid)
             elif tenant.alive:
                 self.report.violations.add(f"{tenant.pod} ran on a GPU whose ledger does not list it")
+
+
+def held_twice(running: list[Tenant]) -> set[str]:
+    return {f"{a.pod} and {b.pod} held the same SM" for a, b in overlaps(running)}
 
 
 def _owner(pod: Object) -> str:
