@@ -14,11 +14,11 @@ from tests.gaugelasso.runs import report_in
 SCHEDULE = Schedule(learn_steps=1, pressure_steps=1, recover_steps=1, learning_rate=1e-3)
 
 
-def losses(teacher, kept):
+def losses(teacher, kept, sample=None):
     """After the cut, without and with the refit, on rows that it did not see."""
     pack = decoder_rows if teacher.spec.causal else encoder_rows
     rows = pack(tiny.sentences(), tiny.tokenizer(), context=32, enough=10**6, seed=0)
-    for repair in (None, partial(refit, batch=rows[20:])):
+    for repair in (None, partial(refit, batch=rows[20:][:sample])):
         lasso = GaugeLasso(copy.deepcopy(teacher), Target(context=32), SCHEDULE, repair=repair)
         lasso.cut(kept)
         yield distillation_loss(teacher)(lasso.model, rows[:20]).item()
@@ -40,6 +40,13 @@ def test_a_refit_lowers_the_loss_after_a_cut_of_every_kind(family):
         kept[AxisId("residual")] = list(range(2, 32))
     plain, refitted = losses(from_transformers(tiny.pretrained(family)), kept)
     assert refitted < 0.9 * plain
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_a_refit_on_hardly_more_tokens_than_features_does_no_harm_elsewhere(family):
+    kept = {AxisId("ffn", 0): list(range(40)), AxisId("vo", 0): list(range(6))}
+    plain, refitted = losses(from_transformers(tiny.pretrained(family)), kept, sample=2)
+    assert refitted < plain
 
 
 @pytest.mark.usefixtures("quick_report")

@@ -14,8 +14,8 @@ from gaugelasso.method.distillation import outputs, positions_in
 from gaugelasso.model.transformer import Transformer
 
 TOKENS = 8192
-RIDGE = 0.01
-"""Of the features' mean square. It holds a weight that the sample says little about where it was."""
+PRIOR_TOKENS = 2
+"""The old weights count for as much as this many tokens a feature, so a small sample moves them little."""
 
 
 @torch.no_grad()
@@ -40,7 +40,8 @@ def refit(before: Transformer, after: Transformer, stream_kept: list[int] | None
         if writer.bias is not None and writer.bias.requires_grad:
             inputs = F.pad(inputs, (0, 1), value=1)
         gram, moment = (ranks.average((inputs.T @ other).double()) for other in (inputs, error))
-        gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-12)
+        tokens = ranks.average(gram.new_tensor(len(inputs))) * ranks.count()
+        gram.diagonal().add_(PRIOR_TOKENS * gram.trace() / tokens + 1e-12)
         change = torch.linalg.solve(gram, moment).T.float()
         writer.weight += change[:, :count]
         if change.shape[1] > count:
