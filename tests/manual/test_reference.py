@@ -83,7 +83,7 @@ def test_the_serving_page_gives_the_stored_figures():
     assert table in page("benchmarks/serving.md")
 
 
-@pytest.mark.parametrize("name", ["operator", "operator-0.1", "workloads", "faults"])
+@pytest.mark.parametrize("name", ["operator", "operator-0.1", "workloads", "faults", "resizes"])
 def test_the_fleet_page_gives_the_stored_figures(name):
     table = (REPOSITORY / f"benchmarks/fleet/results/{name}.md").read_text()
     _, *rows = re.findall(r"(?m)^\| (.*?) \| (.*?) \|", table)
