@@ -1,5 +1,6 @@
 """Data parallelism. Everything here does nothing in a single process."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,9 @@ def joined(device: torch.device) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         yield
         return
+    # Imported later, this module would keep the group in its default arguments. The group's threads would
+    # then outlive it, and one that frees a tensor while Python exits aborts the process.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield
