@@ -1,7 +1,6 @@
 """A borrower on a real kubelet, seen from inside its container."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -10,8 +9,6 @@ import pytest
 from floorplan.activity import CONTAINER_ACTIVITY
 from floorplan.assignment import CONTAINER_SLOT, read_assignment
 from floorplan.loans import borrowed_groups
-from testbed.runs.faults.resizing import ResizingRun
-from testbed.runs.faults.run import VICTIMS
 from testbed.shell import wait_for
 from testbed.tenants import tenants, workload
 from tests.core.command import floorplan
@@ -50,18 +47,3 @@ def test_a_borrower_yields_to_a_late_tenant_reports_its_work_and_is_resized_as_i
     wait_for(lambda: len(read_assignment(slot).sms) == 32, "the resize", timeout=30)
     assert not set(borrowed_groups(slot)) & {*read_assignment(slot).groups, *late.assignment.groups}
     assert chat.alive
-
-
-def test_killing_each_component_during_resizes_restarts_no_borrower_and_lends_no_kept_sm(cluster):
-    run = ResizingRun(cluster, seed=1)
-    assert run.run(len(VICTIMS)).violations == set()
-    assert run.report.resizes > 0
-
-    running = {tenant.workload: tenant for tenant in tenants(cluster)}
-    chat, batch = running["chat-node1"], running["batch-node1"]
-    intruder = replace(batch, borrowed=chat.assignment.groups[:1])
-    for sample in ([chat, intruder], [chat, batch], [chat, intruder]):
-        run.check(sample)
-    assert run.report.violations == set()
-    run.check([chat, intruder])
-    assert run.report.violations == {f"{batch.pod} could borrow an SM that {chat.pod} does not lend"}

@@ -9,6 +9,7 @@ from floorplan_core.api.fingerprint import fingerprint
 from floorplan_core.files.recorded import load_recorded
 from testbed.api import is_ready
 from testbed.images import image_name
+from testbed.runs.faults.resizing import ResizingRun
 from testbed.runs.faults.run import VICTIMS
 from testbed.runs.faults.scaling import ScalingRun
 from testbed.shell import wait_for
@@ -139,3 +140,18 @@ def test_the_fault_run_notices_an_sm_held_twice_a_restarted_replica_and_a_wrong_
     assert any("held the same SM" in violation for violation in run.report.violations)
     run.check([replace(second, pod_uid="new", gpu_uuid="GPU-other")])
     assert f"{second.pod} ran on a GPU whose ledger does not list it" in run.report.violations
+
+
+def test_killing_each_component_during_resizes_restarts_no_borrower_and_lends_no_kept_sm(cluster):
+    run = ResizingRun(cluster, seed=1)
+    assert run.run(len(VICTIMS)).violations == set()
+    assert run.report.resizes > 0
+
+    running = {tenant.workload: tenant for tenant in tenants(cluster)}
+    chat, batch = running["chat-node1"], running["batch-node1"]
+    intruder = replace(batch, borrowed=chat.assignment.groups[:1])
+    for sample in ([chat, intruder], [chat, batch], [chat, intruder]):
+        run.check(sample)
+    assert run.report.violations == set()
+    run.check([chat, intruder])
+    assert run.report.violations == {f"{batch.pod} could borrow an SM that {chat.pod} does not lend"}
