@@ -2,9 +2,13 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 ALONE = os.environ | {"OMP_NUM_THREADS": "1"}
+
+_TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TWO_RANKS = [*_TORCHRUN, "--nproc-per-node=2"]
 
 
 def arguments(model, text, out, steps=20):

@@ -14,7 +14,7 @@ from gaugelasso.errors import DivergedError
 from gaugelasso.export import writer as export
 from gaugelasso.export.folder import Folder
 from tests.gaugelasso import tiny
-from tests.gaugelasso.runs import ALONE, arguments, contents, report_in
+from tests.gaugelasso.runs import ALONE, TWO_RANKS, arguments, contents, report_in
 
 
 @pytest.mark.usefixtures("quick_report")
@@ -193,8 +193,7 @@ def test_a_killed_run_resumes_to_the_same_model(command, llama, text, out, tmp_p
 
 @pytest.mark.usefixtures("quick_report")
 def test_two_ranks_train_as_one_process_does_with_twice_the_batch(command, llama, text, out, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    line = [*torchrun, "--nproc-per-node=2", "-m", "gaugelasso", *arguments(llama, text, tmp_path / "two")]
+    line = [*TWO_RANKS, "-m", "gaugelasso", *arguments(llama, text, tmp_path / "two")]
     subprocess.run([*line, "--context=16"], env=ALONE, check=True)
     assert command(llama, "--batch-size", 8, "--context", 16)[0] == 0
     one, two = report_in(out), report_in(tmp_path / "two")

@@ -1,7 +1,8 @@
 """Joining and leaving the processes that `torchrun` started."""
 
 import subprocess
-import sys
+
+from tests.gaugelasso.runs import TWO_RANKS
 
 RANK = """
 from pathlib import Path
@@ -21,8 +22,5 @@ assert gloo_threads() == []
 
 def test_a_rank_that_leaves_keeps_no_thread_that_could_abort_its_exit(tmp_path):
     (script := tmp_path / "rank.py").write_text(RANK)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*torchrun, "--nproc-per-node=2", script], capture_output=True, text=True, check=False
-    )
+    done = subprocess.run([*TWO_RANKS, script], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
