@@ -18,6 +18,6 @@ def tasks(options: Options) -> Tasks:
     pairs = {"data": options.text("pairs.jsonl"), "eval_data": options.text("fresh-pairs.jsonl")}
     for model, data in (("sst2", {}), ("ner", {}), ("reranker", pairs)):
         job = partial(pretrained.job, options, model, steps=STEPS, target_fma=KEPT, **data)
-        found[model] = partial(_compacted, job("gaugelasso"))
+        found[model] = partial(_compacted, job("gaugelasso", refit=True))
         found[f"{model}-int8"] = partial(pretrained.converted, job("int8"), "onnx-int8")
     return found

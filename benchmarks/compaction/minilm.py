@@ -22,12 +22,12 @@ def rows_a_batch(options: Options) -> int:
     return 64 if options.device == "cuda" else 4
 
 
-def job(options: Options, name: str, **settings: Any) -> Job:
-    return pretrained.job(options, "minilm", name, steps=STEPS, batch_size=rows_a_batch(options), **settings)
+def job(options: Options, name: str, steps: int = STEPS, **settings: Any) -> Job:
+    return pretrained.job(options, "minilm", name, steps=steps, batch_size=rows_a_batch(options), **settings)
 
 
-def compacted(options: Options, name: str) -> Result:
-    halved = job(options, name, target_fma=KEPT)
+def compacted(options: Options, name: str, **settings: Any) -> Result:
+    halved = job(options, name, target_fma=KEPT, **settings)
     return pretrained.compacted(halved) | {"int8": pretrained.converted(halved, "onnx-int8", export=True)}
 
 
@@ -110,6 +110,8 @@ def tasks(options: Options) -> Tasks:
     taylor = partial(torch_pruning, importance="taylor", spread="global")
     routes = {
         "gaugelasso": compacted,
+        "refit": partial(compacted, refit=True),
+        "longer": partial(compacted, refit=True, steps=4 * STEPS),
         "int8": lambda options, name: pretrained.converted(job(options, name), "onnx-int8"),
         "taylor-4-heads": partial(taylor, heads=4),
         "taylor-4-heads-slower": partial(taylor, pace=0.3, heads=4),

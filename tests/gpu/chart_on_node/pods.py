@@ -10,6 +10,8 @@ PROGRAMS = hostimage.CHECKOUT / "tests" / "gpu" / "programs"
 IDLE = ["sh", "-c", "trap exit TERM; sleep 86400 & wait"]
 # Only for vLLM on 32 SMs, since what it compiles depends on their number.
 COMPILED_ONCE = [{"name": "VLLM_CACHE_ROOT", "value": str(hostimage.SCRATCH / "vllm-32")}]
+# For a cold start of vLLM on a busy host. A pod that fails ends the wait at once.
+START_S = 420
 
 
 def create(cluster, name, command, container=None, pod=None, namespace="default", replicas=1, **partition):

@@ -13,7 +13,16 @@ from testbed.api import is_ready
 from testbed.controlplane import NAMESPACE
 from testbed.gpu.hostimage import MODEL
 from testbed.shell import run, wait_for
-from tests.gpu.chart_on_node.pods import PROGRAMS, create, inside, pods_of, ready_pod, remove, restarts
+from tests.gpu.chart_on_node.pods import (
+    PROGRAMS,
+    START_S,
+    create,
+    inside,
+    pods_of,
+    ready_pod,
+    remove,
+    restarts,
+)
 from tests.gpu.support import FLOORPLAN, need_module
 
 pytestmark = pytest.mark.gpu
@@ -78,7 +87,7 @@ def servers(cluster):
         memory="8Gi",
     )
     create(cluster, "other", command, container, sms=30, clusterSize=2, memory="8Gi")
-    return {name: ready_pod(cluster, name, timeout=240) for name in ("chat", "other")}
+    return {name: ready_pod(cluster, name, timeout=START_S) for name in ("chat", "other")}
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ import pytest
 from benchmarks.vllm.pipeline import PARTITION, fill_claim, manifest, serving
 from benchmarks.vllm.server import MODEL_NAME
 from testbed.shell import wait_for
+from tests.gpu.chart_on_node.pods import START_S
 from tests.gpu.support import need_module
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(3 * START_S)]
 
 TEXT = "A function is called with its arguments, and it returns a value to the code that called it."
 
@@ -40,7 +41,7 @@ def test_vllm_answers_from_the_export_that_the_job_made_in_its_partition(cluster
     assert (entry["purpose"], len(entry["sms"])) == ("Compaction", PARTITION["sms"])
     assert entry["pod"].startswith(job["metadata"]["name"])
 
-    status, pod = serving(cluster, "small", timeout=360)
+    status, pod = serving(cluster, "small", timeout=2 * START_S)
     result, url = status["model"], cluster.url(pod, 8000)
     report = json.loads((claim / result["path"] / "report.json").read_text())
     print(result)

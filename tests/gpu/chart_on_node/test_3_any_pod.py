@@ -14,7 +14,16 @@ from testbed.api import is_ready
 from testbed.gpu import hostimage
 from testbed.gpu.failures import wait_on_pods
 from testbed.shell import run, wait_for
-from tests.gpu.chart_on_node.pods import COMPILED_ONCE, IDLE, PROGRAMS, create, inside, ready_pod, restarts
+from tests.gpu.chart_on_node.pods import (
+    COMPILED_ONCE,
+    IDLE,
+    PROGRAMS,
+    START_S,
+    create,
+    inside,
+    ready_pod,
+    restarts,
+)
 from tests.gpu.chart_on_node.test_1_vllm import answer
 from tests.gpu.support import need_module
 
@@ -47,7 +56,7 @@ def deploy(cluster, name, command, limits, **container):
     def ready():
         return next(filter(is_ready, cluster.items("pods", labels=f"app={name}")), None)
 
-    return wait_on_pods(cluster, f"app={name}", ready, f"a ready pod of {name}", timeout=240)
+    return wait_on_pods(cluster, f"app={name}", ready, f"a ready pod of {name}", timeout=START_S)
 
 
 def undeploy(cluster, pod):

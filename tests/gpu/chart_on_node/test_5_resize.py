@@ -12,7 +12,7 @@ from floorplan.loans import borrowed_groups
 from floorplan_core.names import WORKLOADS
 from testbed.gpu.hostimage import MODEL
 from testbed.shell import wait_for
-from tests.gpu.chart_on_node.pods import COMPILED_ONCE, IDLE, create, ready_pod, remove
+from tests.gpu.chart_on_node.pods import COMPILED_ONCE, IDLE, START_S, create, ready_pod, remove
 from tests.gpu.chart_on_node.test_1_vllm import asked_all_along
 from tests.gpu.support import need_module
 
@@ -24,7 +24,7 @@ def test_no_request_fails_while_a_borrower_yields_and_is_resized(cluster, gpu):
     probe = {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1}
     container = {"readinessProbe": probe, "env": COMPILED_ONCE}
     create(cluster, "elastic", ["python", *SERVE, MODEL], container, sms=32, maxSMs="all", memory="8Gi")
-    pod = ready_pod(cluster, "elastic", timeout=240)
+    pod = ready_pod(cluster, "elastic", timeout=START_S)
     slot = Path(f"/proc/{cluster.nodes['node1'].pod_processes(SERVE[1])[0]}/root{CONTAINER_SLOT}")
 
     def resize(sms):
