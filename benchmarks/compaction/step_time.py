@@ -15,7 +15,8 @@ from benchmarks.compaction import division, minilm, pretrained
 from benchmarks.compaction.harness import Options, Result, keep
 from gaugelasso import GaugeLasso, Schedule, Target, Transformer, train
 from gaugelasso.method.distillation import distillation_loss
-from gaugelasso.method.training import Loss, Replayed, mixed_precision
+from gaugelasso.method.training import Loss, mixed_precision
+from gaugelasso.replay import Replayed
 
 
 def _plain_ms(model: Transformer, loss: Loss, batches: Callable[[int], Tensor], steps: int) -> float:

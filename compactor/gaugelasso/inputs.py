@@ -32,6 +32,8 @@ from gaugelasso.report.gate import ROUGH, check_evidence
 from gaugelasso.report.stopwatch import Stopwatch
 
 REHEARSED_ROWS = 4
+NUDGE = 1e-3
+"""Of each weight. It is enough to change some of them in bf16."""
 
 
 class Inputs:
@@ -171,13 +173,24 @@ class Inputs:
         repair = self._refit if self.job.refit else None
         timer = self.stopwatch if target.speedup else None
         lasso = GaugeLasso(
-            copy.deepcopy(self.teacher), target, schedule, sensitivity=sensitivity, repair=repair, timer=timer
+            self._near_copy(), target, schedule, sensitivity=sensitivity, repair=repair, timer=timer
         )
         self.warnings()
         mismatch, name = difference(self.teacher, self.source.model, self.sample), self.job.model
         require(math.isfinite(mismatch), f"{name} gives outputs that are not finite; its weights are damaged")
         require(mismatch <= TOLERANCE, f"{name} is not supported: it computes something its family does not")
         return lasso
+
+    @torch.no_grad()
+    def _near_copy(self) -> Transformer:
+        """An exact copy can have no gradient at all, and Adam would then start cold after the warm-up."""
+        model, generator = (
+            copy.deepcopy(self.teacher),
+            torch.Generator(self.device).manual_seed(self.job.seed),
+        )
+        for weight in model.blocks.parameters():
+            weight.mul_(torch.empty_like(weight).normal_(1, NUDGE, generator=generator))
+        return model
 
     def _refit(self, before: Transformer, after: Transformer, stream_kept: list[int] | None) -> None:
         rows = packing.Batches(self._split[0], max(1, refit.TOKENS // (self.job.context or 1)), self.job.seed)

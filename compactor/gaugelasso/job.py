@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ def compact(job: Job, on_progress: Watcher = None) -> dict[str, Any]:
     """
     device, folder = choose_device(job.device), Folder(Path(job.out))
     with ranks.joined(device), folder.locked() if ranks.rank() == 0 else nullcontext(), memory_errors():
+        if job.learning_rate is None:  # A run goes on as it began, though a release has changed the default.
+            job = replace(job, learning_rate=folder.begun().get("learning_rate"))
         report = _compact(Inputs(job, device, folder.generated), folder, on_progress)
     if report and (error := failure(report, job)):
         error.report = report

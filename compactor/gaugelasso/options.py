@@ -18,6 +18,7 @@ from gaugelasso.model.source import Source
 from gaugelasso.model.spec import KINDS, Kind
 
 LEARN_SHARE, PRESSURE_SHARE = 0.04, 0.46
+MINILM_SIZE = 6 * 384**2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +114,9 @@ def with_defaults(job: Job, source: Source, device: torch.device) -> Job:
     require(context <= longest, f"a context of {context} is more than the model's {longest} positions")
     require(decoder or listed(job.data), "give --data: only a language model can write its own")
     require(decoder or not job.generated, "only a language model can generate text; leave out --generated")
-    full_batch, full_rate = (4096, 2e-4) if decoder else (8192, 1e-3)
+    # A step moves every weight by about the rate, so a larger encoder strays further. MiniLM's wrecks BERT.
+    larger = max(1, config.num_hidden_layers * config.hidden_size**2 / MINILM_SIZE)
+    full_batch, full_rate = (4096, 2e-4) if decoder else (8192, 1e-3 / larger)
     rows = job.batch_size or max(1, (full_batch if device.type == "cuda" else 1024) // context)
     defaults: dict[str, Any] = {
         "context": context,

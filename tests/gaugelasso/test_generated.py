@@ -15,12 +15,22 @@ from tests.gaugelasso import tiny
 pytestmark = pytest.mark.usefixtures("quick_report")
 
 
+def written(model, monkeypatch):
+    """Rows, and the chances from which each token after the first was drawn."""
+    chances, draw = [], torch.multinomial
+    monkeypatch.setattr(
+        torch, "multinomial", lambda p, *a, **k: chances.append(p.clone()) or draw(p, *a, **k)
+    )
+    monkeypatch.setattr(generated, "KEYS_AT_A_TIME", 5)
+    rows = generated.generated_rows(model, tiny.tokenizer(), count=6, context=12, seed=0)
+    return rows, torch.stack(chances, 1)
+
+
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "gpt2"])
 def test_each_token_is_drawn_from_what_the_model_predicts_there(monkeypatch, family):
-    model, drawn_from, draw = from_transformers(tiny.pretrained(family)), [], torch.multinomial
-    monkeypatch.setattr(torch, "multinomial", lambda p, *a, **k: drawn_from.append(p) or draw(p, *a, **k))
-    rows = generated.generated_rows(model, tiny.tokenizer(), count=6, context=12, seed=0)
-    torch.testing.assert_close(torch.stack(drawn_from, 1), model(rows.long())[:, :-1].softmax(-1))
+    model = from_transformers(tiny.pretrained(family))
+    rows, drawn_from = written(model, monkeypatch)
+    torch.testing.assert_close(drawn_from, model(rows.long())[:, :-1].softmax(-1))
     assert rows[::2, 0].tolist() == [0, 0, 0]
     assert len(rows.unique(dim=0)) == 6
 

@@ -8,6 +8,7 @@ from gaugelasso.method.adam import FlatAdam, FusedAdam
 from gaugelasso.method.training import mixed_precision
 from gaugelasso.report.measures import as_graph
 from tests.gaugelasso import tiny
+from tests.gaugelasso.test_generated import written
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 SCHEDULE = Schedule(learn_steps=300, pressure_steps=1000, recover_steps=300, learning_rate=5e-3)
@@ -65,6 +66,14 @@ def test_odd_widths_give_the_cpus_outputs_in_bf16(family):
     with mixed_precision(torch.device("cuda")):
         got = lasso.model.cuda()(tiny.tokens().cuda()).float().cpu()
     assert (got - wanted).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "gpt2"])
+def test_replayed_steps_draw_each_token_from_what_the_model_predicts_there(monkeypatch, family):
+    model = from_transformers(tiny.pretrained(family)).cuda()
+    rows, drawn_from = written(model, monkeypatch)
+    wanted = model(rows.long())[:, :-1].softmax(-1)
+    assert (drawn_from - wanted).norm() < 0.2 * (drawn_from - wanted.roll(1, 1)).norm()
 
 
 def test_a_timed_graph_computes_the_pass_without_calling_it_again():

@@ -25,7 +25,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self._work = path, path / ".gaugelasso"
         self.checkpoint, self.staging = self._work / "checkpoint", self._work / "staging"
-        self.generated = self._work / "generated"
+        self.generated, self._record = self._work / "generated", self._work / "job.json"
         self.report, self.plot, self.rejected = path / "report.json", path / "report.png", path / "rejected"
 
     def check_free(self) -> None:
@@ -58,11 +58,15 @@ class Folder:
                 ) from None
             yield
 
+    def begun(self) -> dict[str, Any]:
+        """The record of the job whose work is here, or nothing."""
+        if self._record.exists() and (self.checkpoint.exists() or self.report.exists()):
+            return OPTIONS_SINCE | dict(read_json(self._record)["job"])
+        return {}
+
     def claim(self, identity: dict[str, Any]) -> None:
         """Records what the job is. Work that another job left here is never overwritten."""
-        record = self._work / "job.json"
-        if record.exists() and (self.checkpoint.exists() or self.report.exists()):
-            earlier = OPTIONS_SINCE | read_json(record)["job"]
+        if earlier := self.begun():
             if changed := [key for key, value in earlier.items() if identity.get(key) != value]:
                 raise FolderInUseError(
                     f"{self.path} is in use by a job with another {', '.join(changed)}; "
@@ -72,7 +76,7 @@ class Folder:
             raise FolderInUseError(f"{self.path} is in use: it already holds {min(strangers)}")
         else:
             self.generated.unlink(missing_ok=True)
-        write_json(record, {"version": VERSION, "job": identity})
+        write_json(self._record, {"version": VERSION, "job": identity})
         shutil.rmtree(self.staging, ignore_errors=True)
 
     def publish(self, report: dict[str, Any]) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaugelasso.method.training import Replayed
 from gaugelasso.model.spec import Kind, Spec
+from gaugelasso.replay import Replayed
 
 SATURATED, OVER_PROVISIONED = 0.9, 0.5
 
