@@ -104,6 +104,16 @@ def memory_errors() -> Iterator[None]:
         raise InputError("the GPU ran out of memory; lower --batch-size or --context") from error
 
 
+def _encoder_rate(source: Source) -> float:
+    """A step moves every weight by about the rate, so a larger model strays further, and labels flip first.
+
+    The constants are from runs of all-MiniLM-L6-v2, DistilBERT on SST-2 and bert-base-NER.
+    """
+    config = source.model.config
+    larger: float = max(1, config.num_hidden_layers * config.hidden_size**2 / MINILM_SIZE)
+    return (4e-4 if source.chooses_labels else 1e-3) / larger
+
+
 def with_defaults(job: Job, source: Source, device: torch.device) -> Job:
     config, decoder = source.model.config, source.model.can_generate()
     longest = source.longest
@@ -114,9 +124,7 @@ def with_defaults(job: Job, source: Source, device: torch.device) -> Job:
     require(context <= longest, f"a context of {context} is more than the model's {longest} positions")
     require(decoder or listed(job.data), "give --data: only a language model can write its own")
     require(decoder or not job.generated, "only a language model can generate text; leave out --generated")
-    # A step moves every weight by about the rate, so a larger encoder strays further. MiniLM's wrecks BERT.
-    larger = max(1, config.num_hidden_layers * config.hidden_size**2 / MINILM_SIZE)
-    full_batch, full_rate = (4096, 2e-4) if decoder else (8192, 1e-3 / larger)
+    full_batch, full_rate = (4096, 2e-4) if decoder else (8192, _encoder_rate(source))
     rows = job.batch_size or max(1, (full_batch if device.type == "cuda" else 1024) // context)
     defaults: dict[str, Any] = {
         "context": context,

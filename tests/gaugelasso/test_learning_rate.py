@@ -15,10 +15,17 @@ pytestmark = pytest.mark.usefixtures("quick_report")
 
 
 @pytest.mark.parametrize(
-    ("layers", "width", "rate"), [(3, 128, 1e-3), (6, 384, 1e-3), (6, 768, 2.5e-4), (12, 768, 1.25e-4)]
+    ("layers", "width", "head", "rate"),
+    [
+        (3, 128, {}, 1e-3),
+        (6, 384, {"head": "ForSequenceClassification", "num_labels": 1}, 1e-3),
+        (12, 768, {}, 1.25e-4),
+        (6, 768, {"head": "ForSequenceClassification"}, 1e-4),
+        (12, 768, {"head": "ForTokenClassification"}, 5e-5),
+    ],
 )
-def test_a_larger_encoder_learns_more_slowly(tmp_path, text, out, layers, width, rate):
-    source = open_source(tiny.saved("bert", tmp_path / "model"))
+def test_larger_encoders_and_classifiers_learn_more_slowly(tmp_path, text, out, layers, width, head, rate):
+    source = open_source(tiny.saved("bert", tmp_path / "model", **head))
     source.model.config.update({"num_hidden_layers": layers, "hidden_size": width})
     job = Job(model="", data=text, out=out, context=32, batch_size=256)
     assert options.with_defaults(job, source, torch.device("cpu")).learning_rate == pytest.approx(rate)

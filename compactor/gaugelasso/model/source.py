@@ -44,6 +44,11 @@ class Source:
     def labels(self) -> list[str]:
         return [str(name) for _, name in sorted(self.model.config.id2label.items())]
 
+    @property
+    def chooses_labels(self) -> bool:
+        """A reranker has a classifier's head too, with one output, which is a score."""
+        return bool(classifier_modules(self.model)) and len(self.labels) > 1
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         whole = self.model if classifier_modules(self.model) else self.model.base_model
