@@ -71,7 +71,13 @@ class Watches:
             self.running = False
             time.sleep(_RESTART_DELAY_S)
 
+    def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """When kopf stops, it closes its connections under requests for which nothing waits any more."""
+        if not self._interrupt.is_set() and not loop.is_closed():
+            loop.default_exception_handler(context)
+
     async def _run_kopf(self) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._report)
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
