@@ -18,6 +18,7 @@ from typing import Literal
 
 from floorplan_cli.host.reservations import Host
 from floorplan_core.api.partition import Partition
+from floorplan_node.mps import PIPE_VARIABLE
 
 _PLAIN = "plain MPS"
 
@@ -67,7 +68,7 @@ def library(runs: int, sms: int | Literal["all"]) -> dict[str, object]:
             ["nvcc", f"-arch=sm_{target}", Path(__file__).with_name("launch_loop.cu"), "-o", program],
             check=True,
         )
-        plain = held.environment() | {"LD_PRELOAD": ""}
+        plain = os.environ | {PIPE_VARIABLE: str(held.daemon.pipe), "CUDA_VISIBLE_DEVICES": "0"}
         modes = {_PLAIN: ([program], plain), "Floorplan": ([program], held.environment())}
         if sms != "all":
             modes["own green context"] = ([program, "green"], plain)
