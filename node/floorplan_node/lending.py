@@ -13,4 +13,4 @@ def update_loans(gpu: TopologySpec, tenants: Mapping[Path, Tenant], withheld: It
     slots = {tenant.name: slot for slot, tenant in tenants.items()}
     for owner, loan in plan_loans(gpu, list(tenants.values()), withheld).items():
         lenders = {slots[lender]: touched for lender, touched in loan.lenders.items()}
-        write_loans(slots[owner], owner, loan.groups, lenders)
+        write_loans(slots[owner], owner, loan.groups, lenders, loan.bursts)

@@ -2,8 +2,9 @@
 
 It is `key=value` lines, like the assignment. `groups` lists what may be borrowed, as indices into the
 tenant's own split. Each `lenderN` lists those of them that are to be left alone while that lender is busy,
-which the library reads in `lenderN.activity`, a hard link to the lender's activity file. The last line is
-a CRC-32 of all before it. With the file missing or damaged, the tenant runs on its own SMs.
+which the library reads in `lenderN.activity`, a hard link to the lender's activity file. `bursts` lists
+those that a burst of kernels may use all the same. The last line is a CRC-32 of all before it. With the file
+missing or damaged, the tenant runs on its own SMs.
 """
 
 import os
@@ -19,13 +20,20 @@ MAX_LENDERS = 64
 _LINKS = "lender*.activity"
 
 
-def write_loans(slot: Path, owner: str, groups: Iterable[int], lenders: Mapping[Path, Iterable[int]]) -> None:
-    """`lenders` has, for the slot of each neighbour that lends only when idle, the groups that it touches.
+def write_loans(
+    slot: Path,
+    owner: str,
+    groups: Iterable[int],
+    lenders: Mapping[Path, Iterable[int]],
+    bursts: Iterable[int] = (),
+) -> None:
+    """`lenders` has, for the slot of each neighbour that lends less while busy, the groups that it touches.
 
     A slot that says all this already is left alone, since a rewrite briefly sends the borrower home.
     """
     lines = ["version=1", f"owner={owner}", f"groups={_listed(groups)}", f"lenders={len(lenders)}"]
     lines += [f"lender{number}={_listed(touched)}" for number, touched in enumerate(lenders.values())]
+    lines.append(f"bursts={_listed(bursts)}")
     text = "".join(f"{line}\n" for line in lines).encode()
     text += b"check=%d\n" % zlib.crc32(text)
     # A lender whose file cannot be linked counts as always busy.

@@ -30,7 +30,7 @@ def requests(draw):
         sms,
         draw(st.sampled_from([2, 8])),
         max_sms=draw(st.sampled_from([None, "all", sms, sms + 8, sms + 30])),
-        lend=draw(st.sampled_from([None, "WhenIdle", "Always"])),
+        lend=draw(st.sampled_from([None, "WhenIdle", "ForBursts", "Always"])),
         affinity=draw(st.sampled_from(["Spread", "Spread", "OneSide"])),
     )
 
@@ -53,7 +53,7 @@ def test_a_borrower_gets_all_that_it_may_have_and_nothing_else(gpu, partitions, 
             continue
         split = getattr(gpu.splits, share.split)
         cost = {
-            number: max({None: 0, "Always": 1, "WhenIdle": 2}[lend] for lend in lends)
+            number: max({None: 0, "Always": 1, "ForBursts": 2, "WhenIdle": 3}[lend] for lend in lends)
             for number, sms in enumerate(split)
             for lends in [[holder[sm].share.lend if sm in holder else None for sm in sms]]
             if number not in share.groups
@@ -61,7 +61,8 @@ def test_a_borrower_gets_all_that_it_may_have_and_nothing_else(gpu, partitions, 
             and all(holder[sm].share.lend for sm in sms if sm in holder)
             and (not share.affinity or {side[sm] for sm in sms} == {side[share.sms[0]]})
         }
-        groups, lenders = loans[name]
+        groups, lenders, bursts = loans[name]
+        assert set(bursts) == {group for group in groups if cost[group] == 2}
         assert set(groups) <= cost.keys()
         assert len(set(groups)) == min(len(cost), (share.borrowing.max_sms - len(share.sms)) // len(split[0]))
         assert all(cost[taken] <= cost[left] for taken in groups for left in cost.keys() - set(groups))
@@ -69,7 +70,7 @@ def test_a_borrower_gets_all_that_it_may_have_and_nothing_else(gpu, partitions, 
             (holder[sm].name, group)
             for group in groups
             for sm in split[group]
-            if sm in holder and holder[sm].share.lend == "WhenIdle"
+            if sm in holder and holder[sm].share.lend in ("WhenIdle", "ForBursts")
         }
 
 

@@ -18,7 +18,7 @@ class Lending:
         self.others = [group for group in range(self.assignment.split_groups) if group not in self.own]
         self.lenders = []
 
-    def lend(self, standing=(), when_idle=()):
+    def lend(self, standing=(), when_idle=(), bursts=()):
         """`when_idle` has the groups of each lender. They start idle."""
         self.lenders = [self.slot / f"neighbour{number}" for number in range(len(when_idle))]
         for lender in self.lenders:
@@ -26,7 +26,7 @@ class Lending:
             reset_activity(lender)
         groups = {*standing, *(group for groups in when_idle for group in groups)}
         lenders = dict(zip(self.lenders, when_idle, strict=True))
-        write_loans(self.slot, self.assignment.owner, sorted(groups), lenders)
+        write_loans(self.slot, self.assignment.owner, sorted(groups), lenders, bursts)
         time.sleep(REREAD_S)
 
     def set_busy(self, *busy, pause=REREAD_S):

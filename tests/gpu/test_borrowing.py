@@ -114,6 +114,13 @@ def test_an_owners_sms_are_lent_only_while_it_has_no_work_and_its_busy_time_is_c
     assert read_activity(owner.node.slot).busy_seconds - before == pytest.approx(2, rel=0.2)
 
 
+def test_a_burst_of_kernels_runs_on_the_sms_of_a_busy_owner_that_lends_for_bursts(borrower):
+    node = borrower.node
+    node.lend(when_idle=[node.others], bursts=node.others[:3])
+    node.set_busy(0)
+    assert borrower("sms_around_a_burst()") == (16, 16 + 3 * borrower.each, 16)
+
+
 @pytest.mark.parametrize(("sms", "cluster_size", "most"), [(24, 8, "all"), (30, 2, 100)])
 def test_verify_finds_right_results_on_every_set_of_sms(gpu, confine, sms, cluster_size, most):
     environment = confine(share_of(gpu, sms, cluster_size, max_sms=most))

@@ -64,6 +64,15 @@ def test_a_newcomers_sms_leave_the_loans_before_it_gets_them_and_return_after_it
     assert not_lent(h100, slot) == set()
 
 
+@pytest.mark.parametrize("lend", ["WhenIdle", "ForBursts"])
+def test_the_loans_name_the_groups_that_a_burst_may_use(state, h100, pairs, lend):
+    ledger = [borrower(h100, "a", pairs[0]), holder(h100, "b", pairs[1], lend=lend)]
+    start(state, h100, 0, ledger)
+    slot = start(state, h100, 1, ledger[::-1])
+    listed = ",".join(map(str, sorted(pairs[1])))
+    assert f"lender0={listed}\nbursts={listed * (lend == 'ForBursts')}\n" in (slot / LOANS_FILE).read_text()
+
+
 def test_a_lender_is_linked_once_it_has_started_and_unchanged_loans_are_left_alone(state, h100, pairs):
     ledger = [borrower(h100, "a", pairs[0]), holder(h100, "b", pairs[1], lend="WhenIdle")]
     slot = start(state, h100, 0, ledger[::-1])

@@ -120,7 +120,8 @@ GIVES(cuGraphInstantiateWithFlags, *exec = graph_on(*(uint64_t *)graph), CUgraph
 GIVES(cuGraphDestroy, fake_graphs--; free(graph), CUgraph graph)
 GIVES(cuGraphExecDestroy, fake_graphs--; free(exec), CUgraphExec exec)
 SUCCEEDS(cuGraphExecUpdate_v2, CUgraphExec exec, CUgraph graph, void *result)
-GIVES(cuGraphGetNodes, *count = 1; if (nodes) *nodes = (CUgraphNode)graph, CUgraph graph, CUgraphNode *nodes, size_t *count)
+size_t fake_nodes = 1;
+GIVES(cuGraphGetNodes, *count = fake_nodes; for (size_t i = 0; nodes && i < *count; i++) nodes[i] = (CUgraphNode)graph, CUgraph graph, CUgraphNode *nodes, size_t *count)
 GIVES(cuGraphNodeGetType, *type = CU_GRAPH_NODE_TYPE_KERNEL, CUgraphNode node, int *type)
 SUCCEEDS(cuGraphKernelNodeGetParams_v2, CUgraphNode node, CUDA_KERNEL_NODE_PARAMS *parameters)
 GIVES(cuGraphKernelNodeSetParams_v2, *(uint64_t *)node = (uintptr_t)current, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *parameters)

@@ -139,6 +139,27 @@ def test_a_lender_whose_file_is_damaged_counts_as_busy(borrower, content):
     assert process("launch()") == 16
 
 
+def test_a_burst_runs_on_a_busy_lenders_sms_and_a_step_around_a_long_graph_does_not(borrower):
+    process, node = borrower
+    short = process(f"capture({STREAM})")
+    process("setattr(fake('nodes'), 'value', 64)")
+    step = f"[replay({process(f'capture({STREAM})')}), *(launch() for _ in range(32))]"
+    for_bursts, only_idle = node.others[:10], node.others[10:]
+    node.lend(when_idle=[for_bursts, only_idle], bursts=for_bursts)
+    assert process(step) == [132] * 33
+    node.set_busy(0, 1)
+    assert process(f"{step} + {step}") == [16] * 66
+    assert process(f"launch(), replay({short}), launch({STREAM})") == (36, 36, 16)
+    assert process(step) == [16] * 33
+
+
+def test_a_burst_gets_nothing_that_is_not_lent(borrower):
+    process, node = borrower
+    node.lend(when_idle=[node.others[:2]], bursts=node.others)
+    node.set_busy(0)
+    assert process("max(launch() for _ in range(100))") == 20
+
+
 def test_a_borrower_that_was_stopped_looks_again_before_its_first_launch(borrower):
     process, node = borrower
     node.lend(node.others)
@@ -150,10 +171,10 @@ def test_a_borrower_that_was_stopped_looks_again_before_its_first_launch(borrowe
     assert process.hear() == "16"
 
 
-@pytest.mark.parametrize(("loan", "window"), [("standing", 1024), ("when_idle", 32)])
+@pytest.mark.parametrize(("loan", "window"), [("standing", 1024), ("bursts", 1024), ("when_idle", 32)])
 def test_only_a_bounded_number_of_unfinished_kernels_is_on_borrowed_sms(borrower, loan, window):
     process, node = borrower
-    node.lend(**{loan: node.others if loan == "standing" else [node.others]})
+    node.lend(node.others, [node.others] * (loan != "standing"), node.others * (loan == "bursts"))
     process("setattr(fake('running'), 'value', 1)")
     assert process("[launch() for _ in range(1100)]") == [132] * window + [16] * (1100 - window)
     assert process("setattr(fake('running'), 'value', 0), launch()") == (None, 132)

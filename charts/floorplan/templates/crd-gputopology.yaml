@@ -453,6 +453,7 @@ spec:
                       enum:
                       - Never
                       - WhenIdle
+                      - ForBursts
                       - Always
                       type: string
                       description: When neighbours may run on these SMs. Absent means never.

@@ -128,10 +128,12 @@ spec:
                     enum: &id004
                     - Never
                     - WhenIdle
+                    - ForBursts
                     - Always
                     type: string
                     description: 'When neighbours with `maxSMs` may run on this replica''s SMs: Never, which is
-                      the default, WhenIdle or Always.'
+                      the default, WhenIdle, ForBursts or Always. ForBursts is WhenIdle, and also lets a neighbour
+                      read a prompt there at any time.'
                   gpus:
                     maximum: 16
                     minimum: 1
@@ -671,7 +673,8 @@ spec:
                             enum: *id004
                             type: string
                             description: 'When neighbours with `maxSMs` may run on this replica''s SMs: Never, which
-                              is the default, WhenIdle or Always.'
+                              is the default, WhenIdle, ForBursts or Always. ForBursts is WhenIdle, and also lets
+                              a neighbour read a prompt there at any time.'
                           gpus:
                             maximum: 16
                             minimum: 1
@@ -869,6 +872,7 @@ spec:
                       enum:
                       - Never
                       - WhenIdle
+                      - ForBursts
                       - Always
                       type: string
                       description: When neighbours may run on these SMs. Absent means never.

@@ -23,7 +23,7 @@ def run(
         str | None, typer.Option(metavar="N", help="Borrow free and lent SMs, up to N in all, or `all`.")
     ] = None,
     lend: Annotated[
-        str, typer.Option(help="When borrowers may run on CMD's SMs: Never, WhenIdle or Always.")
+        str, typer.Option(help="When borrowers may run on CMD's SMs: Never, WhenIdle, ForBursts or Always.")
     ] = "Never",
     priority: Annotated[
         int, typer.Option(help="With --max-sms: above 0, CMD's work goes first on SMs that are shared.")

@@ -124,8 +124,8 @@ class Partition(Model):
     """The most SMs that a replica runs on, or `all`. Beyond `sms`, which stay its own, it borrows those that
     nobody holds and those that neighbours lend. With this set, `sms` can change without a restart."""
     lend: Lend | None = None
-    """When neighbours with `maxSMs` may run on this replica's SMs: Never, which is the default, WhenIdle or
-    Always."""
+    """When neighbours with `maxSMs` may run on this replica's SMs: Never, which is the default, WhenIdle,
+    ForBursts or Always. ForBursts is WhenIdle, and also lets a neighbour read a prompt there at any time."""
     gpus: StrictInt | None = Field(default=None, ge=1, le=MAX_GPUS_PER_POD)
     """Whole GPUs of one node, in place of `sms` and `memory`. They run outside MPS with no preload library,
     and the settings below, but for `container`, do nothing."""

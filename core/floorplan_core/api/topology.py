@@ -21,7 +21,7 @@ Name = Annotated[str, Field(min_length=1, max_length=253)]
 
 Split = Literal["aligned", "fine", "whole"]
 Profile = Literal["Balanced", "Compute", "Bandwidth"]
-Lend = Literal["Never", "WhenIdle", "Always"]
+Lend = Literal["Never", "WhenIdle", "ForBursts", "Always"]
 HealthState = Literal["Healthy", "Unhealthy", "Unsupported"]
 
 

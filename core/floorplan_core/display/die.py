@@ -59,7 +59,8 @@ class Tenant:
     def terms(self) -> str:
         """Such as `up to 64 SMs, lends when idle`. Empty for a tenant that neither borrows nor lends."""
         borrows = f"up to {self.share.borrowing.max_sms} SMs" if self.share.borrowing else None
-        lends = {"WhenIdle": "lends when idle", "Always": "lends always"}.get(self.share.lend or "")
+        when = {"WhenIdle": "when idle", "ForBursts": "for bursts", "Always": "always"}
+        lends = f"lends {when[self.share.lend]}" if self.share.lend in when else None
         return ", ".join(filter(None, (borrows, lends)))
 
 

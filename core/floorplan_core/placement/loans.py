@@ -18,14 +18,18 @@ class Loan(NamedTuple):
     groups: tuple[int, ...]
     """Indices into the borrower's split. Its own groups are not among them."""
     lenders: dict[str, tuple[int, ...]]
-    """For each tenant that lends only when idle, those of `groups` that touch its SMs."""
+    """For each tenant that lends less while it is busy, those of `groups` that touch its SMs."""
+    bursts: tuple[int, ...]
+    """Those of the lenders' groups that a burst may use while they are busy."""
 
 
 class _Offer(NamedTuple):
     group: Group
     held: bool
     lenders: frozenset[str]
-    """Those that lend only when idle."""
+    """Those that lend less while they are busy."""
+    only_idle: bool
+    """One of them lends nothing then."""
 
 
 def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[int] = ()) -> dict[str, Loan]:
@@ -39,9 +43,10 @@ def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[
     held, closed = 0, mask_of(withheld)
     for name, share in tenants:
         held |= masks[name]
-        if share.lend not in ("WhenIdle", "Always"):
+        if share.lend in (None, "Never"):
             closed |= masks[name]
-    when_idle = [name for name, share in tenants if share.lend == "WhenIdle"]
+    when_idle = [name for name, share in tenants if share.lend in ("WhenIdle", "ForBursts")]
+    only_idle = mask_of(sm for _, share in tenants if share.lend == "WhenIdle" for sm in share.sms)
     borrowers_on: Counter[int] = Counter()
     loans = {}
     for name, share in tenants:
@@ -50,7 +55,12 @@ def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[
         groups = layout.groups(share.split)
         own = [group for group in groups if group.mask & masks[name]]
         offers = [
-            _Offer(group, bool(group.mask & held), frozenset(n for n in when_idle if group.mask & masks[n]))
+            _Offer(
+                group,
+                bool(group.mask & held),
+                frozenset(lender for lender in when_idle if group.mask & masks[lender]),
+                bool(group.mask & only_idle),
+            )
             for group in groups
             if not group.mask & (closed | masks[name])
             and (not share.affinity or (group.one_sided and any(group.side == mine.side for mine in own)))
@@ -59,7 +69,11 @@ def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[
         picked = sorted(offers if count >= len(offers) else _pick(name, offers, count, own, borrowers_on))
         borrowers_on.update(sm for offer in picked for sm in offer.group.sms)
         touched = {n: tuple(offer.group.number for offer in picked if n in offer.lenders) for n in when_idle}
-        loans[name] = Loan(tuple(o.group.number for o in picked), {n: t for n, t in touched.items() if t})
+        loans[name] = Loan(
+            tuple(offer.group.number for offer in picked),
+            {lender: numbers for lender, numbers in touched.items() if numbers},
+            tuple(offer.group.number for offer in picked if offer.lenders and not offer.only_idle),
+        )
     return loans
 
 
@@ -76,8 +90,9 @@ def _pick(
         order = zlib.crc32(f"{name} {group.parent}".encode())
         return sum(borrowers_on[sm] for sm in group.sms), order, group.number
 
-    def rank(offer: _Offer) -> tuple[bool, int, int, int]:
-        return offer.held, len(offer.lenders), len(offer.lenders - lenders), sides[offer.group.side]
+    def rank(offer: _Offer) -> tuple[bool, bool, int, int, int]:
+        new = offer.lenders - lenders
+        return offer.held, offer.only_idle, len(offer.lenders), len(new), sides[offer.group.side]
 
     left, picked = sorted(offers, key=taste), []
     for _ in range(count):

@@ -29,6 +29,7 @@ struct allowance {
     groups standing; /* also what nobody holds, and what is always lent */
     groups widest;   /* also what idle neighbours would lend */
     groups now;      /* the part of that whose lenders are idle */
+    groups bursts;   /* the part of `widest` that a burst may use though its lenders are busy */
 };
 
 const struct allowance *allowance(void);
@@ -57,7 +58,8 @@ bool lanes_leave(int place);
 /* graphs.c */
 
 /* What launches the graph in a place. NULL if it runs only at home. */
-CUgraphExec graph_in(CUgraphExec graph, int place, const struct lane *lane, unsigned *nodes);
+CUgraphExec graph_in(CUgraphExec graph, int place, const struct lane *lane);
+unsigned graph_nodes(CUgraphExec graph);
 void graphs_leave(int place);
 void graphs_forget(void);
 

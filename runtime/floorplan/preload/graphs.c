@@ -89,7 +89,7 @@ static void instantiate_in(struct graph *graph, int place)
     DRIVER(cuCtxPopCurrent_v2)(&context);
 }
 
-CUgraphExec graph_in(CUgraphExec exec, int place, const struct lane *lane, unsigned *nodes)
+CUgraphExec graph_in(CUgraphExec exec, int place, const struct lane *lane)
 {
     struct graph *graph = *link_to(exec);
     if (!graph)
@@ -102,8 +102,13 @@ CUgraphExec graph_in(CUgraphExec exec, int place, const struct lane *lane, unsig
         cuCtxSynchronize_v2(NULL);
     graph->last_lane = lane;
     graph->last_place = used;
-    *nodes = graph->nodes;
     return used == place ? graph->in[place] : NULL;
+}
+
+unsigned graph_nodes(CUgraphExec exec)
+{
+    const struct graph *graph = *link_to(exec);
+    return graph ? graph->nodes : 1;
 }
 
 static void drop_from(struct graph *graph, int place)

@@ -8,13 +8,17 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* The window counts kernels. One on an idle neighbour's SMs counts as many, since that owner may wake at any time. */
+/* The window counts kernels. One on SMs that are lent only while idle counts as many, since their owner may wake. */
 #define MARKS 4
 #define MARK_WEIGHT 256
 #define IDLE_LOAN_WEIGHT 32
 /* Queued work may wait for this very thread. After so long, it goes on with its own SMs only. */
 #define PATIENCE_NS 200000000
 #define POLL_US 20
+/* A server replays one long graph for each token, with a few kernels around it, and reads a prompt kernel by kernel
+ * or in short graphs. So a burst begins once this many kernels have followed the last long graph. */
+#define LONG_GRAPH_NODES 64
+#define BURST_KERNELS 32
 
 struct lane {
     pthread_mutex_t mutex;
@@ -24,6 +28,7 @@ struct lane {
     CUstream streams[MOST_PLACES]; /* at home, the program's */
     CUevent moving, marks[MARKS];
     unsigned weights[MARKS], oldest, marked, in_flight, unmarked;
+    unsigned streak; /* kernels since the last long graph */
     bool stalled;
     struct lane *next;
 };
@@ -139,17 +144,28 @@ static void report_stuck(const struct allowance *allowed)
     }
 }
 
+static bool is_bursting(struct lane *lane, unsigned kernels)
+{
+    if (kernels >= LONG_GRAPH_NODES)
+        lane->streak = 0;
+    else if (lane->streak <= BURST_KERNELS)
+        lane->streak += kernels;
+    return lane->streak > BURST_KERNELS;
+}
+
 static int choose(struct turn *turn, enum work work)
 {
     struct lane *lane = turn->lane;
     bool has_room = await_room(lane), stuck = lane->foreign;
-    unsigned kernels = 1;
 
     pthread_mutex_lock(&borrowing_mutex);
     const struct allowance *allowed = allowance();
-    int place = stuck ? HOME : place_for(has_room ? allowed->now : allowed->own, allowed);
+    unsigned kernels = turn->graph ? graph_nodes(turn->graph) : 1;
+    bool bursting = is_bursting(lane, work == LAUNCHES ? kernels : 0);
+    groups wanted = bursting ? both(allowed->now, allowed->bursts) : allowed->now;
+    int place = stuck ? HOME : place_for(has_room ? wanted : allowed->own, allowed);
     if (turn->graph && !stuck) {
-        turn->graph = graph_in(turn->graph, place, lane, &kernels);
+        turn->graph = graph_in(turn->graph, place, lane);
         stuck = !turn->graph;
         place = stuck ? HOME : place;
     }
@@ -157,7 +173,7 @@ static int choose(struct turn *turn, enum work work)
         report_stuck(allowed);
     groups set = places[place].set;
     if (!stuck && !within(set, allowed->own))
-        turn->weight = kernels * (within(set, allowed->standing) ? 1 : IDLE_LOAN_WEIGHT);
+        turn->weight = kernels * (within(set, both(allowed->standing, allowed->bursts)) ? 1 : IDLE_LOAN_WEIGHT);
     if (work == LAUNCHES)
         activity_borrow(stuck ? (groups){0} : without(set, allowed->own));
     __atomic_add_fetch(&places[place].users, 1, __ATOMIC_RELAXED);

@@ -70,13 +70,16 @@ static bool read_loans(groups *loans)
 
 static void read_files(void)
 {
-    groups loans;
+    groups loans, bursts;
     while (lender_count)
         if (lenders[--lender_count].activity >= 0)
             close(lenders[lender_count].activity);
     read_own();
     if (!read_loans(&loans))
         loans = (groups){0};
+    if (field_groups(text, "bursts", assignment()->split_groups, &bursts) < 0)
+        bursts = (groups){0};
+    allowed.bursts = without(loans, without(loans, bursts));
     allowed.widest = both(allowed.own, loans);
     for (unsigned i = 0; i < lender_count; i++)
         loans = without(loans, lenders[i].touched);

@@ -42,6 +42,24 @@ def sms_in_graph(cluster=1):
     return len(set(rows[:, 0].tolist()))
 
 
+def sms_around_a_burst():
+    """Those of a long graph, of the kernel that ends a burst, and of the graph again."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(100):
+            spare.add_(0)
+        rows = hold(kernels)
+
+    def replayed():
+        graph.replay()
+        return len(set(rows[:, 0].tolist()))
+
+    before = replayed()
+    for _ in range(100):
+        spare.add_(0)
+    return before, sms(), replayed()
+
+
 def barrier(cooperative):
     """Whether a block on each SM that the process was told of ran while all the others did."""
     rows = torch.zeros(told, 3, dtype=torch.int64, device="cuda")
