@@ -31,7 +31,7 @@ _FLAGS = [
 ]
 _WARM_UP_S = 1.5
 # Weights, cache, context and working memory.
-_SERVER_BYTES = 13 << 30
+_SERVER_BYTES = 12_800 << 20
 
 
 def _stop(servers: list[Server]) -> None:
@@ -62,9 +62,13 @@ def _measure(
             urls = {mode: [running[key].url for key in enumerate(wave[mode])] for mode in wave}
             for mode, role in product(wave, ("batch", "chat")):
                 asyncio.run(window(urls[mode], [role] * 4, _WARM_UP_S, seed=-1))
+            measured: dict[tuple[object, ...], dict[str, float]] = {}
             for repeat, scene, mode in product(range(options.repeats), SCENES, wave):
-                measured = asyncio.run(window(urls[mode], SCENES[scene], options.seconds, seed=repeat))
-                yield {"mode": mode, "scene": scene, "repeat": repeat, **measured}
+                # Modes that differ only in servers that the scene leaves idle share a window.
+                key = (repeat, scene, *urls[mode][: len(SCENES[scene])])
+                if key not in measured:
+                    measured[key] = asyncio.run(window(urls[mode], SCENES[scene], options.seconds, repeat))
+                yield {"mode": mode, "scene": scene, "repeat": repeat, **measured[key]}
     finally:
         _stop(list(running.values()))
 
@@ -81,11 +85,11 @@ def main() -> None:
         "--chat-lends", choices=get_args(Lend), default="Never", help="when it borrows and goes first"
     )
     parser.add_argument(
-        "--equals-lend", choices=get_args(Lend), default="WhenIdle", help="when all four borrow"
+        "--others-lend", choices=get_args(Lend), default="ForBursts", help="for every other borrower"
     )
     parser.add_argument("--modes", nargs="+", metavar="NAME", help="run only these")
     options = parser.parse_args()
-    known = modes(options.batch_percentage, options.chat_lends, options.equals_lend)
+    known = modes(options.batch_percentage, options.chat_lends, options.others_lend)
     if unknown := set(options.modes or []) - known.keys():
         parser.error(f"there is no mode {min(unknown)!r}; choose from {'; '.join(known)}")
     chosen = {mode: launches for mode, launches in known.items() if mode in (options.modes or known)}
@@ -99,7 +103,7 @@ def main() -> None:
         "vllm": version("vllm"),
         "torch": version("torch"),
         "seconds": options.seconds,
-        "lend": {"chat": options.chat_lends, "equals": options.equals_lend},
+        "lend": {"chat": options.chat_lends, "others": options.others_lend},
         "rows": [],
     }
     daemon = host.daemon(gpu)

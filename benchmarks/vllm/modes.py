@@ -27,16 +27,12 @@ def _borrower(lend: str, priority: int = 0) -> Launch:
 
 
 def modes(
-    batch_percentages: Sequence[int], chat_lends: str = "Never", equals_lend: str = "WhenIdle"
+    batch_percentages: Sequence[int], chat_lends: str = "Never", others_lend: str = "ForBursts"
 ) -> dict[str, list[Launch]]:
-    """In an order in which a mode can share a wave, or a server, with the one before it."""
+    """In an order that puts each mode of borrowers in one wave with its nearest peers."""
     plain = Launch()
     return {
-        "Time-slicing": [Launch(((PIPE_VARIABLE, f"{os.devnull}/none"),))] * 4,
-        "Floorplan": [_partition()] * 4,
-        "MPS 25%": [Launch(((_PERCENTAGE, "25"),))] * 4,
-        "Borrowing, equals": [_borrower(equals_lend)] * 4,
-        "MPS": [plain] * 4,
+        "Floorplan, chat first": [_borrower(chat_lends, priority=1), *[_borrower(others_lend)] * 3],
         "MPS priority": [plain, *[Launch((_LOW_PRIORITY,))] * 3],
         **{
             f"Priority and {percentage}%": [
@@ -45,7 +41,11 @@ def modes(
             ]
             for percentage in batch_percentages
         },
-        "Borrowing, chat first": [_borrower(chat_lends, priority=1), *[_borrower("Always")] * 3],
+        "MPS": [plain] * 4,
+        "Floorplan, equals": [_borrower(others_lend)] * 4,
+        "Floorplan, fixed": [_partition()] * 4,
+        "MPS 25%": [Launch(((_PERCENTAGE, "25"),))] * 4,
+        "Time-slicing": [Launch(((PIPE_VARIABLE, f"{os.devnull}/none"),))] * 4,
     }
 
 
