@@ -153,6 +153,16 @@ def test_a_burst_runs_on_a_busy_lenders_sms_and_a_step_around_a_long_graph_does_
     assert process(step) == [16] * 33
 
 
+def test_a_burst_gets_its_sms_though_earlier_loans_have_used_every_place(borrower):
+    process, node = borrower
+    for count in range(1, 10):
+        node.lend(node.others[-count:])
+        assert process("launch()") == 16 + 2 * count
+    node.lend(when_idle=[node.others], bursts=node.others[:3])
+    node.set_busy(0)
+    assert process("[launch() for _ in range(40)][-1]") == 22
+
+
 def test_a_burst_gets_nothing_that_is_not_lent(borrower):
     process, node = borrower
     node.lend(when_idle=[node.others[:2]], bursts=node.others)

@@ -19,10 +19,10 @@ static bool retire(int place)
 }
 
 /* A place that today's loans can still ask for gives way only to one without which the process would lose SMs that
- * it has for good. Otherwise lenders that come and go would have contexts and graphs made all the time. */
+ * it or its bursts have for good. Otherwise lenders that come and go would have contexts made all the time. */
 static int room(groups wanted, const struct allowance *allowed)
 {
-    bool vital = within(wanted, allowed->standing);
+    bool vital = within(wanted, allowed->standing) || same(wanted, both(allowed->standing, allowed->bursts));
     int oldest = HOME;
     for (int i = HOME + 1; i < MOST_PLACES; i++) {
         if (!places[i].green)
