@@ -1,5 +1,6 @@
 """What the benchmarks on pretrained models share: their files, the two commands, and the figures kept."""
 
+import fcntl
 import shutil
 import time
 from dataclasses import replace
@@ -32,9 +33,15 @@ def job(options: Options, model: str, name: str, *, steps: int, **settings: Any)
 
 
 def inputs_of(job: Job) -> Inputs:
-    """The same batches as `compact` makes, for a peer to train on."""
+    """The same batches as `compact` makes, for a peer to train on. A model's peers share its text."""
     shutil.rmtree(job.out, ignore_errors=True)
-    return Inputs(job, torch.device(job.device or "cpu"), job.out / "generated")
+    generated = job.out.with_name(f"{Path(job.model).name}.generated")
+    inputs = Inputs(job, torch.device(job.device or "cpu"), generated)
+    generated.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{generated}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        inputs.batches(0)
+    return inputs
 
 
 def judged(model: Transformer, inputs: Inputs) -> Result:
