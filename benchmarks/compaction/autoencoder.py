@@ -1,4 +1,4 @@
-"""Masked autoencoding on Fashion-MNIST: the verdict on a first design's axes gives a second design."""
+"""Masked autoencoding on Fashion-MNIST: hand designs against those that compaction leads to."""
 
 from dataclasses import replace
 from functools import partial
@@ -39,6 +39,15 @@ FIRST = Spec(
     gated=False,
     activation="gelu",
 )
+
+
+def _uniform(layers: int, width: int, heads: int, ffn: int) -> Spec:
+    return replace(FIRST, width=width, layers=(replace(FIRST.layers[0], heads=heads, ffn=ffn),) * layers)
+
+
+OTHER_HAND = {"deep": _uniform(6, 56, 4, 144), "wide": _uniform(4, 80, 5, 136)}
+LARGE = _uniform(6, 80, 5, 136)
+"""Half as large again as the hand designs. Chosen on seed 3, and on images that no result is judged on."""
 
 
 def redesign(spec: Spec, judged: Result) -> Spec:
@@ -87,10 +96,13 @@ def designs(options: Options, seed: int) -> Result:
     held_out = _with_mask(_patches((held_out - mean) / spread), generator.manual_seed(0))
     steps = options.steps(STEPS)
 
-    def trained(spec: Spec, fma: float | None = None) -> tuple[GaugeLasso, Result]:
+    def trained(
+        spec: Spec, fma: float | None = None, shares: tuple[float, float] = (0.25, 0.5)
+    ) -> tuple[GaugeLasso, Result]:
+        """`shares` of the steps go to learning and to pressure."""
         schedule = plain(steps, LEARNING_RATE)
         if fma:
-            learn, pressure = options.steps(STEPS / 4), steps // 2
+            learn, pressure = options.steps(STEPS * shares[0]), int(steps * shares[1])
             schedule = Schedule(
                 learn_steps=learn,
                 pressure_steps=pressure,
@@ -107,12 +119,16 @@ def designs(options: Options, seed: int) -> Result:
 
     lasso, compacted = trained(FIRST, fma=0.5)
     judged = verdicts(FIRST, lasso.model.spec, KINDS)
+    found, from_large = trained(LARGE, FIRST.fma(PATCHES) / LARGE.fma(PATCHES), shares=(0.1, 0.3))
     return {
         "verdicts": judged,
         "compacted": compacted,
         "first": trained(FIRST)[1],
         "second": trained(redesign(FIRST, judged))[1],
         "compacted_from_scratch": trained(afresh(lasso.model.spec))[1],
+        **{name: trained(spec)[1] for name, spec in OTHER_HAND.items()},
+        "from_large": from_large,
+        "from_large_from_scratch": trained(afresh(found.model.spec))[1],
     }
 
 

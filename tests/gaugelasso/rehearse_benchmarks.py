@@ -59,5 +59,7 @@ def test_every_benchmark_stores_its_results_with_no_network(tmp_path):
     assert runs["smollm"]["stock"]["int8"]["perplexity_ratio"] > 0
     assert runs["minilm"]["int8"]["cosine"] > runs["minilm"]["gaugelasso"]["int8"]["cosine"]
     assert runs["classifiers"]["reranker-int8"]["rank_correlation"] > 0.9
+    designs = [runs["autoencoder"]["seed0"][name] for name in ("deep", "wide", "from_large_from_scratch")]
+    assert all(0.97 < design["fma"] / runs["autoencoder"]["seed0"]["first"]["fma"] <= 1 for design in designs)
     second = runs["autoencoder"]["seed0"]["second"]
     assert 0 < abs(second["loss_in_int8"] - second["loss"]) < 0.01 * second["loss"]
