@@ -1,6 +1,5 @@
 """What the benchmarks on pretrained models share: their files, the two commands, and the figures kept."""
 
-import fcntl
 import shutil
 import time
 from dataclasses import replace
@@ -13,6 +12,7 @@ from benchmarks.compaction.harness import Options, Result, watch
 from gaugelasso import Conversion, GaugeLassoError, Job, Transformer, compact, convert
 from gaugelasso.inputs import Inputs
 from gaugelasso.report.quality import compare
+from testbed.shell import locked
 
 
 def folder(options: Options, name: str) -> Path:
@@ -37,10 +37,8 @@ def inputs_of(job: Job) -> Inputs:
     shutil.rmtree(job.out, ignore_errors=True)
     generated = job.out.with_name(f"{Path(job.model).name}.generated")
     inputs = Inputs(job, torch.device(job.device or "cpu"), generated)
-    generated.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{generated}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        inputs.batches(0)
+    with locked(generated.name):
+        inputs.batches(0)  # The first to ask writes the text.
     return inputs
 
 
