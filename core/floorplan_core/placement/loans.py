@@ -40,13 +40,14 @@ def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[
     """
     layout = layout_of(gpu)
     masks = {tenant.name: mask_of(tenant.share.sms) for tenant in tenants}
-    held, closed = 0, mask_of(withheld)
+    held, only_idle, closed = 0, 0, mask_of(withheld)
     for name, share in tenants:
         held |= masks[name]
         if share.lend in (None, "Never"):
             closed |= masks[name]
-    when_idle = [name for name, share in tenants if share.lend in ("WhenIdle", "ForBursts")]
-    only_idle = mask_of(sm for _, share in tenants if share.lend == "WhenIdle" for sm in share.sms)
+        elif share.lend == "WhenIdle":
+            only_idle |= masks[name]
+    watched = [name for name, share in tenants if share.lend in ("WhenIdle", "ForBursts")]
     borrowers_on: Counter[int] = Counter()
     loans = {}
     for name, share in tenants:
@@ -58,7 +59,7 @@ def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[
             _Offer(
                 group,
                 bool(group.mask & held),
-                frozenset(lender for lender in when_idle if group.mask & masks[lender]),
+                frozenset(lender for lender in watched if group.mask & masks[lender]),
                 bool(group.mask & only_idle),
             )
             for group in groups
@@ -68,7 +69,7 @@ def plan_loans(gpu: TopologySpec, tenants: Sequence[Tenant], withheld: Iterable[
         count = (share.borrowing.max_sms - len(share.sms)) // len(own[0].sms) if own else 0
         picked = sorted(offers if count >= len(offers) else _pick(name, offers, count, own, borrowers_on))
         borrowers_on.update(sm for offer in picked for sm in offer.group.sms)
-        touched = {n: tuple(offer.group.number for offer in picked if n in offer.lenders) for n in when_idle}
+        touched = {n: tuple(offer.group.number for offer in picked if n in offer.lenders) for n in watched}
         loans[name] = Loan(
             tuple(offer.group.number for offer in picked),
             {lender: numbers for lender, numbers in touched.items() if numbers},
