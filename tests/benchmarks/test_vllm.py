@@ -96,7 +96,7 @@ def test_the_readme_and_the_manual_give_the_stored_figures():
     assert tables(results) in (REPOSITORY / "docs/benchmarks/vllm.md").read_text()
 
 
-@pytest.mark.parametrize(("room", "count"), [(6, 9), (11, 4), (40, 3)])
+@pytest.mark.parametrize(("room", "count"), [(6, 9), (10, 5), (11, 4), (40, 3)])
 def test_every_mode_runs_once_in_a_wave_that_fits(room, count):
     found = waves(modes([25, 50]), room)
     assert [mode for wave in found for mode in wave] == list(modes([25, 50]))
