@@ -163,6 +163,22 @@ def test_a_burst_gets_its_sms_though_earlier_loans_have_used_every_place(borrowe
     assert process("[launch() for _ in range(40)][-1]") == 22
 
 
+def test_a_burst_gets_its_sms_for_one_place_when_idle_lenders_have_used_them_all(borrower):
+    process, node = borrower
+    for_bursts, only_idle = node.others[:1], [node.others[2**n : 2 ** (n + 1)] for n in range(1, 5)]
+    node.lend(when_idle=[*only_idle, for_bursts], bursts=for_bursts)
+
+    def launch_beside(idle):
+        node.set_busy(*(n for n in range(5) if not idle >> n & 1))
+        return process(f"launch({STREAM})")
+
+    for idle in range(1, 10):
+        assert launch_beside(idle) == 16 + 4 * idle
+    assert process("[launch() for _ in range(50)]") == [52] * 32 + [18] * 18
+    for idle in range(2, 10):
+        assert launch_beside(idle) == 16 + 4 * idle
+
+
 def test_a_burst_gets_nothing_that_is_not_lent(borrower):
     process, node = borrower
     node.lend(when_idle=[node.others[:2]], bursts=node.others)

@@ -29,7 +29,7 @@ struct allowance {
     groups standing; /* also what nobody holds, and what is always lent */
     groups widest;   /* also what idle neighbours would lend */
     groups now;      /* the part of that whose lenders are idle */
-    groups bursts;   /* the part of `widest` that a burst may use though its lenders are busy */
+    groups bursts;   /* `standing`, and what a burst may use though its lenders are busy */
 };
 
 const struct allowance *allowance(void);
@@ -46,8 +46,9 @@ struct place {
 
 extern struct place places[MOST_PLACES];
 
-/* The largest place within `wanted`, which is made if there is room. */
-int place_for(groups wanted, const struct allowance *allowed);
+/* The place for `wanted`, which is made if there is room. Failing that, one within it that has all of `for_good`:
+ * what the work may use however busy the lenders are. Failing that too, the largest within it, or home. */
+int place_for(groups wanted, groups for_good, const struct allowance *allowed);
 void places_forget(void);
 
 /* lanes.c */

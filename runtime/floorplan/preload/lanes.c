@@ -161,9 +161,9 @@ static int choose(struct turn *turn, enum work work)
     pthread_mutex_lock(&borrowing_mutex);
     const struct allowance *allowed = allowance();
     unsigned kernels = turn->graph ? graph_nodes(turn->graph) : 1;
-    bool bursting = is_bursting(lane, work == LAUNCHES ? kernels : 0);
-    groups wanted = bursting ? both(allowed->now, allowed->bursts) : allowed->now;
-    int place = stuck ? HOME : place_for(has_room ? wanted : allowed->own, allowed);
+    groups for_good = is_bursting(lane, work == LAUNCHES ? kernels : 0) ? allowed->bursts : allowed->standing;
+    groups wanted = has_room ? both(allowed->now, for_good) : allowed->own;
+    int place = stuck ? HOME : place_for(wanted, for_good, allowed);
     if (turn->graph && !stuck) {
         turn->graph = graph_in(turn->graph, place, lane);
         stuck = !turn->graph;
@@ -173,7 +173,7 @@ static int choose(struct turn *turn, enum work work)
         report_stuck(allowed);
     groups set = places[place].set;
     if (!stuck && !within(set, allowed->own))
-        turn->weight = kernels * (within(set, both(allowed->standing, allowed->bursts)) ? 1 : IDLE_LOAN_WEIGHT);
+        turn->weight = kernels * (within(set, allowed->bursts) ? 1 : IDLE_LOAN_WEIGHT);
     if (work == LAUNCHES)
         activity_borrow(stuck ? (groups){0} : without(set, allowed->own));
     __atomic_add_fetch(&places[place].users, 1, __ATOMIC_RELAXED);

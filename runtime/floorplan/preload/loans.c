@@ -79,11 +79,12 @@ static void read_files(void)
         loans = (groups){0};
     if (field_groups(text, "bursts", assignment()->split_groups, &bursts) < 0)
         bursts = (groups){0};
-    allowed.bursts = without(loans, without(loans, bursts));
+    bursts = without(loans, without(loans, bursts));
     allowed.widest = both(allowed.own, loans);
     for (unsigned i = 0; i < lender_count; i++)
         loans = without(loans, lenders[i].touched);
     allowed.standing = both(allowed.own, loans);
+    allowed.bursts = both(allowed.standing, bursts);
 }
 
 const struct allowance *allowance(void)

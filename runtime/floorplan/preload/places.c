@@ -3,6 +3,7 @@
 
 /* After the driver has refused a context, as it does when memory is short. */
 #define RETRY_NS 1000000000
+#define NOWHERE (-1)
 
 pthread_mutex_t borrowing_mutex = PTHREAD_MUTEX_INITIALIZER;
 struct place places[MOST_PLACES];
@@ -18,63 +19,68 @@ static bool retire(int place)
     return true;
 }
 
-/* A place that today's loans can still ask for gives way only to one without which the process would lose SMs that
- * it or its bursts have for good. Otherwise lenders that come and go would have contexts made all the time. */
-static int room(groups wanted, const struct allowance *allowed)
+/* A place that today's loans can still ask for gives way only to one without which the work would lose SMs that
+ * it has for good. Otherwise lenders that come and go would have contexts made all the time. */
+static int room(groups wanted, groups for_good, const struct allowance *allowed)
 {
-    bool vital = within(wanted, allowed->standing) || same(wanted, both(allowed->standing, allowed->bursts));
-    int oldest = HOME;
+    bool vital = within(wanted, for_good);
+    int oldest = NOWHERE;
     for (int i = HOME + 1; i < MOST_PLACES; i++) {
         if (!places[i].green)
             return i;
         bool current = within(allowed->standing, places[i].set) && within(places[i].set, allowed->widest);
-        if ((vital || !current) && (oldest == HOME || places[i].used < places[oldest].used))
+        if ((vital || !current) && (oldest == NOWHERE || places[i].used < places[oldest].used))
             oldest = i;
     }
-    return oldest != HOME && !capturing_anywhere() && retire(oldest) ? oldest : HOME;
+    return oldest != NOWHERE && !capturing_anywhere() && retire(oldest) ? oldest : NOWHERE;
 }
 
-static int make(groups wanted, const struct allowance *allowed)
+static int make(groups wanted, groups for_good, const struct allowance *allowed)
 {
     static uint64_t retry_at;
     if (now_ns() < retry_at)
-        return HOME;
+        return NOWHERE;
     UNSEEN_BY_CAPTURES;
-    int place = room(wanted, allowed);
+    int place = room(wanted, for_good, allowed);
     struct place made = {.set = wanted};
-    if (place == HOME)
-        return HOME;
+    if (place == NOWHERE)
+        return NOWHERE;
     if (green_on(wanted, &made.green, &made.context) != CUDA_SUCCESS) {
         retry_at = now_ns() + RETRY_NS;
-        return HOME;
+        return NOWHERE;
     }
     places[place] = made;
     return place;
 }
 
-static int largest_within(groups wanted)
+static int largest_between(groups least, groups most)
 {
-    int best = -1;
+    int best = NOWHERE;
     for (int i = HOME; i < MOST_PLACES; i++)
-        if ((i == HOME || places[i].green) && within(places[i].set, wanted) &&
-            (best < 0 || group_count(places[i].set) > group_count(places[best].set)))
+        if ((i == HOME || places[i].green) && within(least, places[i].set) && within(places[i].set, most) &&
+            (best == NOWHERE || group_count(places[i].set) > group_count(places[best].set)))
             best = i;
     return best;
 }
 
-int place_for(groups wanted, const struct allowance *allowed)
+static int find_or_make(groups least, groups most, groups for_good, const struct allowance *allowed)
+{
+    int place = largest_between(least, most);
+    return place != NOWHERE ? place : make(least, for_good, allowed);
+}
+
+int place_for(groups wanted, groups for_good, const struct allowance *allowed)
 {
     static uint64_t turn;
     static int last;
     places[HOME].set = assignment()->groups;
     if (!same(places[last].set, wanted)) {
-        int best = largest_within(wanted), made = HOME;
-        if (best < 0 || !same(places[best].set, wanted))
-            made = make(wanted, allowed);
-        if (made == HOME && !within(wanted, allowed->standing) &&
-            (best < 0 || !within(allowed->standing, places[best].set)))
-            made = make(allowed->standing, allowed);
-        last = made != HOME || best < 0 ? made : best;
+        int place = find_or_make(wanted, wanted, for_good, allowed);
+        if (place == NOWHERE && !within(wanted, for_good))
+            place = find_or_make(for_good, wanted, for_good, allowed);
+        if (place == NOWHERE)
+            place = largest_between((groups){0}, wanted);
+        last = place == NOWHERE ? HOME : place;
     }
     places[last].used = ++turn;
     return last;
