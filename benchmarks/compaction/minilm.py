@@ -1,6 +1,7 @@
 """all-MiniLM-L6-v2 at half the FMA: the whole command, against Torch-Pruning with the same fine-tuning."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from gaugelasso import GaugeLasso, Job, Target, Transformer, from_transformers, 
 from gaugelasso.export.writer import run
 from gaugelasso.method.distillation import distillation_loss
 from gaugelasso.model.source import Source, open_source
+from gaugelasso.options import VOCABULARY_PACE
 from gaugelasso.report.measures import as_graph, latencies_ms, serving_copy
 
 CONTEXT, STEPS, KEPT = 128, 4000, 0.5
@@ -29,6 +31,12 @@ def job(options: Options, name: str, steps: int = STEPS, **settings: Any) -> Job
 def compacted(options: Options, name: str, **settings: Any) -> Result:
     halved = job(options, name, target_fma=KEPT, **settings)
     return pretrained.compacted(halved) | {"int8": pretrained.converted(halved, "onnx-int8", export=True)}
+
+
+def frozen_vocabulary(options: Options, name: str) -> Result:
+    inputs = pretrained.inputs_of(job(options, name, target_fma=KEPT))
+    lasso = pretrained.rescheduled(inputs, vocabulary_pace=0)
+    return describe(lasso, **pretrained.judged(lasso.model, inputs))
 
 
 def _pruned(source: Source, options: Options, *, importance: str, heads: int, spread: str) -> Any:
@@ -93,7 +101,9 @@ def torch_pruning(options: Options, name: str, pace: float = 1, **how: Any) -> R
     inputs = pretrained.inputs_of(job(options, name))
     student = from_transformers(_pruned(inputs.source, options, **how))
     straight_after = pretrained.judged(student, inputs)["cosine"]
-    schedule = plain(inputs.job.steps, pace * inputs.job.learning_rate)
+    schedule = replace(
+        plain(inputs.job.steps, pace * inputs.job.learning_rate), vocabulary_pace=VOCABULARY_PACE
+    )
     lasso = GaugeLasso(student, Target(context=CONTEXT), schedule)
     finish(lasso, distillation_loss(inputs.teacher), inputs.batches)
     save(student, inputs.job.out)
@@ -111,7 +121,8 @@ def tasks(options: Options) -> Tasks:
     routes = {
         "gaugelasso": compacted,
         "refit": partial(compacted, refit=True),
-        "longer": partial(compacted, refit=True, steps=4 * STEPS),
+        "longer": partial(compacted, steps=5 * STEPS),
+        "frozen-vocabulary": frozen_vocabulary,
         "int8": lambda options, name: pretrained.converted(job(options, name), "onnx-int8"),
         "taylor-4-heads": partial(taylor, heads=4),
         "taylor-4-heads-slower": partial(taylor, pace=0.3, heads=4),

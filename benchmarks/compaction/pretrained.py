@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.compaction.harness import Options, Result, watch
-from gaugelasso import Conversion, GaugeLassoError, Job, Transformer, compact, convert
+from benchmarks.compaction.harness import Options, Result, finish, watch
+from gaugelasso import Conversion, GaugeLasso, GaugeLassoError, Job, Transformer, compact, convert
 from gaugelasso.inputs import Inputs
+from gaugelasso.method.distillation import distillation_loss
+from gaugelasso.options import plan
 from gaugelasso.report.quality import compare
 from testbed.shell import locked
 
@@ -40,6 +42,13 @@ def inputs_of(job: Job) -> Inputs:
     with locked(generated.name):
         inputs.batches(0)  # The first to ask writes the text.
     return inputs
+
+
+def rescheduled(inputs: Inputs, **changes: Any) -> GaugeLasso:
+    """The command's training, with a change to its schedule that no option makes."""
+    target, schedule = plan(inputs.job, inputs.source)
+    lasso = inputs.student(target, replace(schedule, **changes))
+    return finish(lasso, distillation_loss(inputs.teacher), inputs.batches)
 
 
 def judged(model: Transformer, inputs: Inputs) -> Result:

@@ -1,18 +1,15 @@
 """SmolLM2-135M, judged on text of another kind than it is given: the command, ablations and peers."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from benchmarks.compaction import peers, pretrained
-from benchmarks.compaction.harness import Options, Result, Tasks, finish
+from benchmarks.compaction.harness import Options, Result, Tasks
 from gaugelasso import GaugeLasso, Job
 from gaugelasso.export.writer import reopen
 from gaugelasso.inputs import Inputs
-from gaugelasso.method.distillation import distillation_loss
 from gaugelasso.model.source import open_source
-from gaugelasso.options import plan
 
 STEPS, SHARES, ABLATED = 1200, (0.9, 0.8, 0.6), 0.8
 ADDITIONS = {"refit": True, "generated": 0.5, "drop": ("layers", "blocks")}
@@ -43,12 +40,6 @@ def _trained(options: Options, route: Callable[[Inputs], GaugeLasso], job: Job) 
     }
 
 
-def _without_penalty(inputs: Inputs) -> GaugeLasso:
-    target, schedule = plan(inputs.job, inputs.source)
-    lasso = inputs.student(target, replace(schedule, penalty="none"))
-    return finish(lasso, distillation_loss(inputs.teacher), inputs.batches)
-
-
 def tasks(options: Options) -> Tasks:
     """The peers train on the same mixture of given and generated text as the command."""
     command, found = partial(_command, options), {}
@@ -72,5 +63,9 @@ def tasks(options: Options) -> Tasks:
     add("no-generated", command, target_fma=ABLATED, generated=0)
     add("no-drop", command, target_fma=ABLATED, drop=())
     add("no-data", command, target_fma=ABLATED, data=None, generated=1)
-    add("no-penalty", partial(_trained, options, _without_penalty), target_fma=ABLATED)
+    add(
+        "no-penalty",
+        partial(_trained, options, partial(pretrained.rescheduled, penalty="none")),
+        target_fma=ABLATED,
+    )
     return found

@@ -19,6 +19,8 @@ from gaugelasso.model.spec import KINDS, Kind
 
 LEARN_SHARE, PRESSURE_SHARE = 0.04, 0.46
 MINILM_SIZE = 6 * 384**2
+VOCABULARY_PACE = 0.3
+"""For a text encoder. It is low, as Adam moves a rare token by about eight steps whenever it is seen."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +164,7 @@ def plan(job: Job, source: Source) -> tuple[Target, Schedule]:
         pressure_steps=pressure,
         recover_steps=job.steps - learn - pressure,
         learning_rate=job.learning_rate,
+        vocabulary_pace=0 if source.images or source.model.can_generate() else VOCABULARY_PACE,
         focus=True,
     )
     return target, schedule

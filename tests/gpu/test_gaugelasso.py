@@ -20,7 +20,8 @@ def test_the_triton_kernels_agree_with_pytorch(mode):
     for kind in (FlatAdam, FusedAdam):
         torch.manual_seed(0)
         shapes = {"wide": (37, 301), "bias": (133,), "thin": (70, 3)}
-        adam = kind({name: torch.nn.Parameter(torch.randn(s, device="cuda")) for name, s in shapes.items()})
+        parameters = {name: torch.nn.Parameter(torch.randn(s, device="cuda")) for name, s in shapes.items()}
+        adam = kind(parameters, paces={"bias": 0.3})
         adam.learning_rate.fill_(0.01)
         by_line = 0.5 + torch.rand(adam.lines, device="cuda")
         for size in (1, 1e-3, 1):

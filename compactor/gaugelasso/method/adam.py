@@ -21,8 +21,14 @@ ALIGNMENT = 64  # Elements. cuBLAS falls back to slow kernels for weights at una
 class FlatAdam:
     """Plain PyTorch, for any device. The parameters become views into `weights`."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], steps: float = 0) -> None:
-        self.parameters = dict(parameters)
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        steps: float = 0,
+        paces: Mapping[str, float] | None = None,
+    ) -> None:
+        """`paces` multiply the step sizes of the tensors that they name."""
+        self.parameters, self._paces = dict(parameters), paces or {}
         self.device = next(iter(parameters.values())).device
         self.grids: dict[str, tuple[int, int, int, int]] = {}
         """Offset, rows, columns and first line of each tensor. A vector is one row."""
@@ -102,6 +108,8 @@ class FlatAdam:
         stride = torch.div(self.second, 1 - BETA2**self.steps, out=g).sqrt_().add_(EPS).reciprocal_()
         correction = 1 - BETA1**self.steps
         stride.mul_(self.learning_rate / correction)
+        for name, pace in self._paces.items():
+            self.views(stride)[name].mul_(pace)
         if decay:
             self.weights.mul_(1 - self.learning_rate * decay)
         self.weights.addcmul_(stride, self.first, value=-1)
@@ -115,8 +123,13 @@ class FlatAdam:
 class FusedAdam(FlatAdam):
     """The same three passes, each as one Triton kernel."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], steps: float = 0) -> None:
-        super().__init__(parameters, steps)
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        steps: float = 0,
+        paces: Mapping[str, float] | None = None,
+    ) -> None:
+        super().__init__(parameters, steps, paces)
         self._kernels: Any = importlib.import_module("gaugelasso.method.kernels")
         height, width = self._kernels.TILE_ROWS.value, self._kernels.TILE_COLUMNS.value
         tiles = []
@@ -125,6 +138,8 @@ class FusedAdam(FlatAdam):
             fields = offset + r * columns + c, rows - r, columns - c, columns, line + r, line + rows + c
             tiles.append(np.stack(np.broadcast_arrays(*fields), 1))
         self._tiles = torch.from_numpy(np.concatenate(tiles).astype(np.int64)).to(self.device)
+        by_tile = np.repeat([self._paces.get(name, 1.0) for name in self.grids], list(map(len, tiles)))
+        self._tile_paces = torch.from_numpy(by_tile.astype(np.float32)).to(self.device)
         self._grid = (len(self._tiles),)
 
     def line_sums(self, flat: Tensor, coefficients: Tensor | None = None) -> Tensor:
@@ -142,7 +157,7 @@ class FusedAdam(FlatAdam):
         self.steps += 1
         pressed = coefficients is not None
         self._kernels.adam[self._grid](
-            *(self._tiles, self.weights, self.gradients, self.first, self.second),
+            *(self._tiles, self._tile_paces, self.weights, self.gradients, self.first, self.second),
             coefficients if pressed else self.weights,
             *(self.gradients.norm(), self.learning_rate, self.steps, float(decay)),
             *(BETA1, BETA2, EPS, pressed and not coupled, pressed and coupled),

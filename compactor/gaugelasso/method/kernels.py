@@ -47,6 +47,7 @@ def rescale(tiles, weights, first, second, scales):
 @triton.jit
 def adam(
     tiles,
+    paces,
     weights,
     gradients,
     first,
@@ -73,7 +74,7 @@ def adam(
     m = BETA1 * tl.load(first + at, inside, 0.0) + (1 - BETA1) * g
     v = BETA2 * tl.load(second + at, inside, 0.0) + (1 - BETA2) * g * g
     t, rate = tl.load(steps), tl.load(learning_rate)
-    stride = rate / (tl.sqrt(v / (1 - tl.exp(t * tl.log(BETA2)))) + EPS)
+    stride = rate * tl.load(paces + tl.program_id(0)) / (tl.sqrt(v / (1 - tl.exp(t * tl.log(BETA2)))) + EPS)
     w = w * (1 - rate * decay) - stride * m / (1 - tl.exp(t * tl.log(BETA1)))
     if IMPLICIT:
         w /= 1 + stride * c

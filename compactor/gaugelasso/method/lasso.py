@@ -99,7 +99,7 @@ class GaugeLasso(Shrinking):
     def _end_learning(self, loss: float, probe: Probe | None) -> None:
         state, schedule, target = self.state, self.schedule, self.target
         if not target.compacts:
-            state.phase, state.recovery_start = "recover", state.step
+            self._recover()
             return
         recent = [entry.loss for entry in state.history[-4:] if entry.step > 0.75 * state.step]
         floor = statistics.median([*recent, loss])
@@ -253,4 +253,4 @@ class GaugeLasso(Shrinking):
         typical = min(controller.dead_below.values()) / DEAD_SHARE
         self.penalty.revive({n: c for n, c in dead.items() if len(c)}, typical / 2, seed=state.step)
         controller.last, controller.slopes, controller.pressed = {}, {}, {}
-        state.phase, state.recovery_start = "recover", state.step
+        self._recover()

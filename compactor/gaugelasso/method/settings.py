@@ -82,6 +82,8 @@ class Schedule:
     learning_rate: float
     weight_decay: float = 0.0
     """Only while there is no pressure."""
+    vocabulary_pace: float = 0.0
+    """Above 0, the vocabulary table learns in recovery at this share of the rate, even if it was frozen."""
     focus: bool = False
     """With a budget, presses only the channels that it has no room for, ranking them anew at each stage.
 
@@ -98,6 +100,9 @@ class Schedule:
             0 < self.learning_rate < math.inf, f"the learning rate must be positive, not {self.learning_rate}"
         )
         require(0 <= self.weight_decay < math.inf, f"the weight decay cannot be {self.weight_decay}")
+        require(
+            0 <= self.vocabulary_pace < math.inf, f"the vocabulary's pace cannot be {self.vocabulary_pace}"
+        )
         require(self.update in ("implicit", "coupled"), f"unknown update {self.update!r}")
         require(self.penalty in ("symmetric", "product", "none"), f"unknown penalty {self.penalty!r}")
 

@@ -83,7 +83,11 @@ class Shrinking:
     def attach(self, *, steps: float) -> None:
         """Builds the optimizer and the penalty for the model's present shape, with zero moments."""
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad and p.numel()}
-        self.adam = best_adam(self.model.embedding.device)(trained, steps)
+        pace = self.schedule.vocabulary_pace
+        paced = pace and self.state.phase == "recover" and "embedding" in trained
+        self.adam = best_adam(self.model.embedding.device)(
+            trained, steps, {"embedding": pace} if paced else {}
+        )
         self.penalty = self._penalty(uniform=self.target.uniform)
         self._sizes = self._planner.sizes(self.model.spec, (axis.id for axis in self.penalty.axes))
         self._rho.fill_(self.controller.rho if self.controller else 0.0)
@@ -128,6 +132,13 @@ class Shrinking:
         """Tells a new penalty which channels the controller has under pressure."""
         if self.controller and self.controller.pressed:
             self.penalty.focus(self.controller.pressed)
+
+    def _recover(self) -> None:
+        """With the penalty gone, a vocabulary table can learn and keep the tokens that the data lacks."""
+        self.state.phase, self.state.recovery_start = "recover", self.state.step
+        if self.schedule.vocabulary_pace:
+            fresh = {"embedding": torch.zeros_like(self.model.embedding.requires_grad_())}
+            self._become(self.model, lambda moments, _: {**fresh, **moments})
 
     def _become(
         self, smaller: Transformer, carry: Callable[[Mapping[str, Tensor], int], Mapping[str, Tensor]]
