@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import ClassVar
 
 from floorplan_core.names import TOPOLOGIES, WORKLOADS, topology_name
+from floorplan_node.state import DEFAULT_ROOT, NodeState
 from testbed.api import Object
 from testbed.cluster import Cluster
 from testbed.controlplane import NAMESPACE
 from testbed.gpu import hostimage
 from testbed.gpu.failures import OWN_PODS, wait_on_pods
 from testbed.gpu.node import DRIVER_PROGRAMS, TOOLKIT, GpuNode
-from testbed.shell import wait_for
+from testbed.shell import run, wait_for
 
 
 def obstacle() -> str | None:
@@ -22,6 +23,9 @@ def obstacle() -> str | None:
         return "a real kubelet needs root"
     if missing := [name for name in (*DRIVER_PROGRAMS, *TOOLKIT) if not shutil.which(name)]:
         return f"a node with a real GPU needs {', '.join(missing)}"
+    for uuid in run("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").split():
+        if NodeState(DEFAULT_ROOT).mps(uuid).processes():
+            return f"another Floorplan node runs MPS for {uuid}, and this one would end its tenants"
     return None
 
 
