@@ -13,7 +13,8 @@ from tests.gpu.support import need
 
 @pytest.fixture(scope="package")
 def kubelets(gpu):
-    need(not obstacle(), obstacle())
+    reason = obstacle()
+    need(not reason, reason)
     unwind_on_signals()
     with running(GpuCluster, 1) as cluster:
         yield cluster
