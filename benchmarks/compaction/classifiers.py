@@ -1,5 +1,6 @@
 """A sentiment classifier, an entity tagger and a reranker at half the FMA, beside int8."""
 
+from collections.abc import Callable
 from functools import partial
 
 from benchmarks.compaction import pretrained
@@ -9,8 +10,8 @@ from gaugelasso import Job
 STEPS, KEPT = 4000, 0.5
 
 
-def _compacted(job: Job) -> Result:
-    return pretrained.compacted(job) | {"int8": pretrained.converted(job, "onnx-int8", export=True)}
+def _with_int8(route: Callable[[Job], Result], job: Job) -> Result:
+    return route(job) | {"int8": pretrained.converted(job, "onnx-int8", export=True)}
 
 
 def tasks(options: Options) -> Tasks:
@@ -18,6 +19,7 @@ def tasks(options: Options) -> Tasks:
     pairs = {"data": options.text("pairs.jsonl"), "eval_data": options.text("fresh-pairs.jsonl")}
     for model, data in (("sst2", {}), ("ner", {}), ("reranker", pairs)):
         job = partial(pretrained.job, options, model, steps=STEPS, target_fma=KEPT, **data)
-        found[model] = partial(_compacted, job("gaugelasso", refit=True))
+        route = pretrained.compacted if data else partial(pretrained.confirmed, options)
+        found[model] = partial(_with_int8, route, job("gaugelasso", refit=True))
         found[f"{model}-int8"] = partial(pretrained.converted, job("int8"), "onnx-int8")
     return found

@@ -30,7 +30,8 @@ def job(options: Options, name: str, steps: int = STEPS, **settings: Any) -> Job
 
 def compacted(options: Options, name: str, **settings: Any) -> Result:
     halved = job(options, name, target_fma=KEPT, **settings)
-    return pretrained.compacted(halved) | {"int8": pretrained.converted(halved, "onnx-int8", export=True)}
+    result = pretrained.confirmed(options, halved)
+    return result | {"int8": pretrained.converted(halved, "onnx-int8", export=True)}
 
 
 def frozen_vocabulary(options: Options, name: str) -> Result:

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.compaction.harness import Options, Result, finish, watch
+from benchmarks.compaction.harness import Options, Result, finish, keep, watch
 from gaugelasso import Conversion, GaugeLasso, GaugeLassoError, Job, Transformer, compact, convert
+from gaugelasso.export.writer import reopen
 from gaugelasso.inputs import Inputs
 from gaugelasso.method.distillation import distillation_loss
+from gaugelasso.model.source import open_source
 from gaugelasso.options import plan
 from gaugelasso.report.quality import compare
 from testbed.shell import locked
@@ -62,6 +64,10 @@ def judged_on(model: Transformer, job: Job, text: Path) -> Result:
     return judged(model, Inputs(replace(job, eval_data=text), torch.device(job.device or "cpu")))
 
 
+def export_judged_on(job: Job, text: Path) -> Result:
+    return judged_on(reopen(job.out, open_source(job.model)).to(job.device), job, text)
+
+
 def _quality(before: Result, after: Result) -> Result:
     ratio = {"perplexity_ratio": after["perplexity"] / before["perplexity"]} if "perplexity" in after else {}
     return after | ratio
@@ -86,6 +92,15 @@ def compacted(job: Job) -> Result:
             raise
         result = (_figures(error.report) if error.report else {}) | {"error": str(error).split("; see ")[0]}
     return result | {"steps": job.steps, "seconds": time.monotonic() - start}
+
+
+def confirmed(options: Options, job: Job) -> Result:
+    """As `compacted`, and judged again on lines that no default was chosen on."""
+    result = compacted(job)
+    if result.get("status") == "ok":
+        result["untouched"] = export_judged_on(job, options.text("untouched.txt"))
+    keep(result)
+    return result
 
 
 def converted(job: Job, to: Any, *, export: bool = False) -> Result:

@@ -10,6 +10,8 @@ from benchmarks.compaction import pretrained, smollm
 from benchmarks.compaction.harness import Options, Result, Tasks
 
 REQUESTS, TOKENS, ROUNDS = 512, 128, 3
+CACHE_BYTES = 2**32
+"""Room for all the requests at once."""
 EXPORTS = ("fp8", "int8", "stock", "stock-fp8", f"gaugelasso-{smollm.ABLATED}")
 
 
@@ -19,7 +21,7 @@ def _throughput(options: Options, model: str) -> Result:
     import vllm
 
     gpu, length = options.device == "cuda", max(4, min(TOKENS, options.steps(TOKENS)))
-    memory = {} if gpu else {"kv_cache_memory_bytes": 2**29, "gpu_memory_utilization": 0.1}
+    memory = {"kv_cache_memory_bytes": CACHE_BYTES if gpu else 2**29, "gpu_memory_utilization": 0.1}
     engine = vllm.LLM(model, dtype="bfloat16", max_model_len=2 * length, enforce_eager=not gpu, **memory)
     sampling = vllm.SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, detokenize=False)
     tokens, rates = range(engine.model_config.get_vocab_size()), []

@@ -7,11 +7,9 @@ from typing import Any
 from benchmarks.compaction import peers, pretrained
 from benchmarks.compaction.harness import Options, Result, Tasks
 from gaugelasso import GaugeLasso, Job
-from gaugelasso.export.writer import reopen
 from gaugelasso.inputs import Inputs
-from gaugelasso.model.source import open_source
 
-STEPS, SHARES, ABLATED = 1200, (0.9, 0.8, 0.6), 0.8
+STEPS, SHARES, ABLATED = 1000, (0.9, 0.8, 0.6), 0.8
 ADDITIONS = {"refit": True, "generated": 0.5, "drop": ("layers", "blocks")}
 
 
@@ -23,8 +21,7 @@ def job(options: Options, name: str, **settings: Any) -> Job:
 
 def _command(options: Options, job: Job) -> Result:
     result = pretrained.compacted(job)
-    model = reopen(job.out, open_source(job.model)).to(options.device)
-    result["same_kind"] = pretrained.judged_on(model, job, options.text("fresh.txt"))
+    result["same_kind"] = pretrained.export_judged_on(job, options.text("fresh.txt"))
     if job.export == "stock":
         result |= {form: pretrained.converted(job, form, export=True) for form in ("int8", "fp8")}
     return result

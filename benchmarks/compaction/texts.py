@@ -32,10 +32,12 @@ def write(options: Options) -> None:
         return
     lines, cpu = datasets.english(options.data), options.device == "cpu"
     kept_back = min(JUDGED_LINES, len(lines) // 4)
-    training, fresh = lines[:-kept_back], lines[-kept_back:][: JUDGED_LINES // 8 if cpu else None]
+    training, most = lines[: -2 * kept_back], JUDGED_LINES // 8 if cpu else None
+    untouched, fresh = lines[-2 * kept_back : -kept_back][:most], lines[-kept_back:][:most]
     files = {
         "training.txt": training,
         "fresh.txt": fresh,
+        "untouched.txt": untouched,
         "pairs.jsonl": _pairs(training, PAIRS),
         "fresh-pairs.jsonl": _pairs(fresh, len(fresh)),
         last.name: datasets.unlike(options.data)[: JUDGED_LINES // 40 if cpu else None],

@@ -1,4 +1,4 @@
-"""Tokens a second of a compacted model against its original, each under stock vLLM in the same partition.
+"""Tokens a second of a compacted model against its original and fp8, each under stock vLLM in one partition.
 
 It starts a real node on GPU 0, so it needs what the tests in tests/gpu/chart_on_node need.
 """
@@ -14,7 +14,7 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.vllm.load import window
-from benchmarks.vllm.pipeline import fill_claim, manifest, serving
+from benchmarks.vllm.pipeline import PARTITION, fill_claim, manifest, serving
 from floorplan_core.names import WORKLOAD_LABEL, WORKLOADS
 from testbed.api import Object
 from testbed.cluster import Cluster, running
@@ -22,9 +22,11 @@ from testbed.gpu.cluster import GpuCluster, obstacle
 from testbed.shell import unwind_on_signals, wait_for
 from testbed.tools import CHAT_MODEL
 
-MODELS = ("compacted", "original")
+MODELS = {"compacted": [], "original": [], "fp8": ["--quantization=fp8"]}
+"""With the flags that each adds. The last two serve the original's weights."""
 _FLAGS = ["--max-num-batched-tokens=2048", "--no-enable-prefix-caching", "--disable-uvicorn-access-log"]
 _WARM_UP_S = 3.0
+_TRAINING_SMS = 96
 
 
 def measure(url: str, seconds: float, seed: int) -> dict[str, float]:
@@ -38,27 +40,29 @@ def measure(url: str, seconds: float, seed: int) -> dict[str, float]:
     }
 
 
-def ratios(runs: list[Object]) -> Object:
-    """Compacted over original, repeat by repeat."""
-    compacted, original = ([run for run in runs if run["model"] == name] for name in MODELS)
+def ratios(runs: list[Object], model: str = "compacted") -> Object:
+    """The model over the original, repeat by repeat."""
+    changed, original = ([run for run in runs if run["model"] == name] for name in (model, "original"))
     found = {}
     for figure in ("batch_tokens_a_second", "answer_tokens_a_second"):
-        each = [ours[figure] / theirs[figure] for ours, theirs in zip(compacted, original, strict=True)]
+        each = [ours[figure] / theirs[figure] for ours, theirs in zip(changed, original, strict=True)]
         found[figure] = {"median": statistics.median(each), "least": min(each), "most": max(each)}
     return found
 
 
 def _runs(cluster: Cluster, options: argparse.Namespace) -> Iterator[Object]:
-    """The two take turns alone on the GPU, so they get the same SMs and share any drift of the card."""
+    """They take turns alone on the GPU, so they get the same SMs and share any drift of the card."""
     budget = (
         {"targetSpeedup": options.target_speedup}
         if options.target_speedup
         else {"targetFMA": options.target_fma}
     )
     compaction = {**budget, "steps": options.steps, "maxLossIncrease": options.max_loss_increase}
+    if not options.target_speedup:  # A budget in time is measured in the Job's own partition.
+        compaction["partition"] = PARTITION | {"sms": _TRAINING_SMS}
     for repeat, name in product(range(options.repeats), MODELS):
         if repeat == 0:
-            cluster.create(manifest(name, compaction if name == "compacted" else None, _FLAGS))
+            cluster.create(manifest(name, compaction if name == "compacted" else None, _FLAGS + MODELS[name]))
         cluster.patch(WORKLOADS, name, {"spec": {"replicas": 1}})
         status, pod = serving(cluster, name)
         figures = measure(cluster.url(pod, 8000), options.seconds, repeat)
@@ -72,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vllm.compacted", description=__doc__)
     parser.add_argument("out", type=Path, help="the JSON file to write")
     budget = parser.add_mutually_exclusive_group()
-    budget.add_argument("--target-fma", type=float, default=0.6)
+    budget.add_argument("--target-fma", type=float, default=0.8)
     budget.add_argument("--target-speedup", type=float)
     parser.add_argument("--max-loss-increase", type=float, default=0.5)
     parser.add_argument("--steps", type=int, default=1000)
@@ -95,6 +99,7 @@ def main() -> None:
         "options": {key: value for key, value in vars(options).items() if key != "out"},
         "same_sms": all(run["sms"] == runs[0]["sms"] for run in runs),
         "ratios": ratios(runs),
+        "fp8_ratios": ratios(runs, "fp8"),
     }
     options.out.write_text(json.dumps({**result, "runs": runs}, indent=1, default=str))
     print(json.dumps(result, indent=1, default=str))

@@ -124,7 +124,19 @@ class Inputs:
     @cached_property
     def batches(self) -> packing.Batches:
         """The same with or without evaluation data, so that a run can be resumed with another."""
-        return packing.Batches(self._split[0], self.job.batch_size or 1, self.job.seed)
+        rows, job = self._split[0], self.job
+        vary = (
+            partial(packing.swapped, special=self.source.tokenizer.all_special_ids) if self._swaps else None
+        )
+        return packing.Batches(rows, job.batch_size or 1, job.seed, vary)
+
+    @property
+    def _swaps(self) -> bool:
+        """One label for a whole text is soon learnt by heart. But a loss target is for the text as given."""
+        head = self.teacher.spec.classifier
+        labels_texts = head is not None and head.reads != "token" and self.source.chooses_labels
+        single = not self.source.images and not any(isinstance(item, tuple) for item in self.documents.items)
+        return labels_texts and single and self.job.target_loss is None
 
     @property
     def training_rows(self) -> int:

@@ -189,3 +189,26 @@ def test_an_epoch_visits_each_row_once_in_an_order_fixed_by_the_seed():
     later = batches(7)
     assert sorted(torch.cat([batches(step) for step in range(3)]).tolist()) == list(range(12))
     assert torch.equal(batches(7), later)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_swapping_moves_words_and_nothing_else(seed):
+    tokenizer = tiny.tokenizer()
+    rows = data.encoder_rows(tiny.sentences(), tokenizer, context=32, enough=10**6, seed=seed)
+    varied = data.swapped(rows, seed, special=tokenizer.all_special_ids)
+    changed = varied[:, 0] != rows[:, 0]
+    words = (rows[:, 1] >= 0) & ~torch.isin(rows[:, 0], torch.tensor(tokenizer.all_special_ids))
+    assert torch.equal(varied[:, 1], rows[:, 1])
+    assert torch.equal(varied[:, 0].flatten().sort().values, rows[:, 0].flatten().sort().values)
+    assert not changed[~words].any()
+    assert 0.15 < changed[words].float().mean() < 0.3
+
+
+def test_the_first_pass_is_as_given_and_each_later_one_differs_and_can_be_resumed():
+    def batches():
+        return data.Batches(torch.zeros(4, dtype=torch.long), 4, 3, lambda rows, seed: rows + seed)
+
+    going = batches()
+    passes = [going(step)[0].item() for step in (0, 1, 2, 0)]
+    assert (passes[0], passes[3], len(set(passes))) == (0, 0, 3)
+    assert batches()(2)[0].item() == passes[2]

@@ -9,8 +9,9 @@ import torch
 import transformers
 from PIL import Image
 
-from gaugelasso import from_transformers, load, to_transformers
+from gaugelasso import Job, from_transformers, load, to_transformers
 from gaugelasso.data.rows import encoder_rows
+from gaugelasso.inputs import Inputs
 from gaugelasso.method.distillation import distillation_loss, distillation_sensitivity
 from gaugelasso.model.spec import Classifier
 from gaugelasso.report.gate import missed_gate
@@ -185,3 +186,24 @@ def test_a_model_that_release_0_1_knew_is_still_stored_as_version_1():
     stored = from_transformers(tiny.pretrained("bert")).spec.stored()
     sample = json.loads((Path(__file__).parent / "version1/gaugelasso.json").read_text())
     assert (stored["version"], stored["spec"].keys()) == (1, sample["spec"].keys())
+
+
+@pytest.mark.parametrize(
+    ("head", "records", "settings", "swaps"),
+    [
+        (SEQUENCE, {}, {}, True),
+        (SEQUENCE, {}, {"target_loss": 0.1}, False),
+        (SEQUENCE, {"text_pair": "w1 w2"}, {}, False),
+        (TOKEN, {}, {}, False),
+        ("Model", {}, {}, False),
+    ],
+)
+def test_only_a_labeller_of_single_texts_sees_new_ones_when_the_data_repeats(
+    tmp_path, head, records, settings, swaps
+):
+    data = tmp_path / "text.jsonl"
+    data.write_text("\n".join(json.dumps({"text": text} | records) for text in tiny.sentences(100)))
+    model = tiny.saved("bert", tmp_path / "model", head=head)
+    job = Job(model=model, data=data, out=tmp_path / "out", batch_size=1000, **settings)
+    batches = Inputs(job, torch.device("cpu")).batches
+    assert (sorted(batches(0).tolist()) != sorted(batches(1).tolist())) == swaps

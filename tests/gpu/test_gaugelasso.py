@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gaugelasso import GaugeLasso, Job, Schedule, Target, Transformer, compact, from_transformers, train
+from gaugelasso.data.rows import encoder_rows, swapped
 from gaugelasso.method.adam import FlatAdam, FusedAdam
 from gaugelasso.method.training import mixed_precision
 from gaugelasso.report.measures import as_graph
@@ -100,3 +101,10 @@ def test_the_whole_job_runs_on_the_gpu(tmp_path, family, export):
     assert min(report[side]["graph_latency_ms"] for side in ("before", "after")) > 0
     recovery = [entry["loss"] for entry in report["history"] if entry["phase"] == "recover"]
     assert recovery[-1] < recovery[0]
+
+
+def test_swapping_on_the_gpu_keeps_the_tokens_and_follows_its_seed():
+    rows = encoder_rows(tiny.sentences(), tiny.tokenizer(), context=32, enough=10**6, seed=0).cuda()
+    first, again, other = (swapped(rows, seed, special=[0]) for seed in (1, 1, 2))
+    assert (torch.equal(first, again), torch.equal(first, other)) == (True, False)
+    assert torch.equal(first.flatten().sort().values, rows.flatten().sort().values)

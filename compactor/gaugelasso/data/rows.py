@@ -1,7 +1,7 @@
 """From texts to rows of tokens, and from rows to batches."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from gaugelasso.data.documents import Item, Messages, plain_chat
 from gaugelasso.errors import require
 
 HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 2**17
+MOST_SWAPPED = 0.5
 
 
 def _tokenised(documents: Sequence[Item], tokenizer: Any, enough: int, seed: int) -> Iterator[list[int]]:
@@ -134,17 +135,33 @@ def split(rows: Tensor, context: int | None = None) -> tuple[Tensor, Tensor]:
     return rows[held_out:], rows[:held_out]
 
 
+def swapped(rows: Tensor, seed: int, *, special: Sequence[int]) -> Tensor:
+    """New texts from `encoder_rows`: up to half of each row's tokens change places with others."""
+    tokens, generator = rows[:, 0], torch.Generator(rows.device).manual_seed(seed)
+    draws = torch.rand(len(rows), 1 + tokens.shape[1], generator=generator, device=rows.device)
+    words = (rows[:, 1] >= 0) & ~torch.isin(tokens, tokens.new_tensor(special))
+    moving = words & (draws[:, 1:] < MOST_SWAPPED * draws[:, :1])
+    moved, result = tokens[moving], rows.clone()
+    result[:, 0][moving] = moved[torch.randperm(len(moved), generator=generator, device=rows.device)]
+    return result
+
+
 class Batches:
     """The batch of any step, from the seed alone, so that a resumed run sees the same."""
 
-    def __init__(self, rows: Tensor, size: int, seed: int) -> None:
-        self._rows, self._seed = rows, seed
+    def __init__(
+        self, rows: Tensor, size: int, seed: int, vary: Callable[[Tensor, int], Tensor] | None = None
+    ) -> None:
+        """`vary` takes the rows and a seed, and makes those of each pass after the first."""
+        self._given, self._seed, self._vary = rows, seed, vary
         self._size = min(size, len(rows))
-        self._epoch, self._order = -1, rows.new_zeros(0)
+        self._epoch, self._order, self._rows = -1, rows.new_zeros(0), rows
 
     def __call__(self, step: int) -> Tensor:
-        epoch, index = divmod(step * ranks.count() + ranks.rank(), len(self._rows) // self._size)
+        epoch, index = divmod(step * ranks.count() + ranks.rank(), len(self._given) // self._size)
         if epoch != self._epoch:
-            order = np.random.default_rng([self._seed, epoch]).permutation(len(self._rows))
-            self._epoch, self._order = epoch, torch.from_numpy(order).to(self._rows.device, non_blocking=True)
+            chance, given = np.random.default_rng([self._seed, epoch]), self._given
+            order = torch.from_numpy(chance.permutation(len(given)))
+            self._epoch, self._order = epoch, order.to(given.device, non_blocking=True)
+            self._rows = self._vary(given, int(chance.integers(2**63))) if self._vary and epoch else given
         return self._rows[self._order[index * self._size : (index + 1) * self._size]]
