@@ -11,13 +11,6 @@ from floorplan.loans import write_loans
 REREAD_S = 0.01
 
 
-def mark(lender, *, busy):
-    """Writes the activity file in the folder `lender` as if its tenant were busy for good, or idle."""
-    with (lender / ACTIVITY_FILE).open("r+b") as file:
-        file.seek(8)
-        file.write((b"\xff" if busy else b"\0") * 8)
-
-
 class Lending:
     def __init__(self, slot):
         self.slot, self.assignment = slot, read_assignment(slot)
@@ -38,7 +31,9 @@ class Lending:
 
     def set_busy(self, *busy, pause=REREAD_S):
         for number, lender in enumerate(self.lenders):
-            mark(lender, busy=number in busy)
+            with (lender / ACTIVITY_FILE).open("r+b") as file:
+                file.seek(8)
+                file.write((b"\xff" if number in busy else b"\0") * 8)
         time.sleep(pause)
 
     def resize(self, groups):

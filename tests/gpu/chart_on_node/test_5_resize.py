@@ -14,7 +14,6 @@ from testbed.gpu.hostimage import MODEL
 from testbed.shell import wait_for
 from tests.gpu.chart_on_node.pods import COMPILED_ONCE, IDLE, START_S, create, ready_pod, remove
 from tests.gpu.chart_on_node.test_1_vllm import asked_all_along
-from tests.gpu.lending import mark
 from tests.gpu.support import need_module
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +30,9 @@ def see_only_bursts_borrow(slot, lender):
     assert f"lenders=1\nlender0={group}\nbursts={group}\n" in (slot / LOANS_FILE).read_text()
     assert (slot / "lender0.activity").samefile(lender / ACTIVITY_FILE)
     # The lender runs no CUDA, so it is marked busy by hand, in the writable mount beside its slot.
-    mark(lender.parent, busy=True)
+    with (lender.parent / ACTIVITY_FILE).open("r+b") as file:
+        file.seek(8)
+        file.write(b"\xff" * 8)
 
     def seconds():
         activity = read_activity(slot)
