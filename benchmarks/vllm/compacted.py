@@ -96,7 +96,8 @@ def main() -> None:
         "gpu": gpu["product"],
         "vllm": version("vllm"),
         "model": CHAT_MODEL,
-        "options": {key: value for key, value in vars(options).items() if key != "out"},
+        "options": {key: value for key, value in vars(options).items() if key != "out"}
+        | {"data": options.data and options.data.name},
         "same_sms": all(run["sms"] == runs[0]["sms"] for run in runs),
         "ratios": ratios(runs),
         "fp8_ratios": ratios(runs, "fp8"),

@@ -67,7 +67,8 @@ def serving(cluster: Cluster, name: str, timeout: float = 900) -> tuple[Object, 
     def ready() -> Object | None:
         workload = cluster.get(WORKLOADS, name) or {}
         for condition in workload.get("status", {}).get("conditions", []):
-            if condition["reason"] in _FAILURES:
+            # For up to 30 s after an install, the API server cannot look up a pod's owner. That passes.
+            if condition["reason"] in _FAILURES and "RESTMapping" not in condition["message"]:
                 raise RuntimeError(f"{name}: {condition['reason']}: {condition['message']}")
         return workload["status"] if is_ready(workload) else None
 
