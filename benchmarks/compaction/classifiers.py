@@ -1,17 +1,11 @@
 """A sentiment classifier, an entity tagger and a reranker at half the FMA, beside int8."""
 
-from collections.abc import Callable
 from functools import partial
 
 from benchmarks.compaction import pretrained
-from benchmarks.compaction.harness import Options, Result, Tasks
-from gaugelasso import Job
+from benchmarks.compaction.harness import Options, Tasks
 
 STEPS, KEPT = 4000, 0.5
-
-
-def _with_int8(route: Callable[[Job], Result], job: Job) -> Result:
-    return route(job) | {"int8": pretrained.converted(job, "onnx-int8", export=True)}
 
 
 def tasks(options: Options) -> Tasks:
@@ -20,6 +14,6 @@ def tasks(options: Options) -> Tasks:
     for model, data in (("sst2", {}), ("ner", {}), ("reranker", pairs)):
         job = partial(pretrained.job, options, model, steps=STEPS, target_fma=KEPT, **data)
         route = pretrained.compacted if data else partial(pretrained.confirmed, options)
-        found[model] = partial(_with_int8, route, job("gaugelasso", refit=True))
+        found[model] = partial(pretrained.with_int8, route, job("gaugelasso", refit=True))
         found[f"{model}-int8"] = partial(pretrained.converted, job("int8"), "onnx-int8")
     return found

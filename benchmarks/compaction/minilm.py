@@ -30,8 +30,7 @@ def job(options: Options, name: str, steps: int = STEPS, **settings: Any) -> Job
 
 def compacted(options: Options, name: str, **settings: Any) -> Result:
     halved = job(options, name, target_fma=KEPT, **settings)
-    result = pretrained.confirmed(options, halved)
-    return result | {"int8": pretrained.converted(halved, "onnx-int8", export=True)}
+    return pretrained.with_int8(partial(pretrained.confirmed, options), halved)
 
 
 def frozen_vocabulary(options: Options, name: str) -> Result:

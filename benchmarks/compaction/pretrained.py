@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -111,3 +112,8 @@ def converted(job: Job, to: Any, *, export: bool = False) -> Result:
     model = str(job.out) if export else job.model
     conversion = Conversion(model=model, to=to, eval_data=job.eval_data, out=out, device=job.device)
     return _figures(convert(conversion))
+
+
+def with_int8(route: Callable[[Job], Result], job: Job) -> Result:
+    """An encoder's run, and then its export in 8 bits."""
+    return route(job) | {"int8": converted(job, "onnx-int8", export=True)}
