@@ -9,6 +9,7 @@ from gaugelasso.method.adam import FlatAdam, FusedAdam
 from gaugelasso.method.training import mixed_precision
 from gaugelasso.report.measures import as_graph
 from tests.gaugelasso import tiny
+from tests.gaugelasso.divergence_checks import *  # noqa: F403
 from tests.gaugelasso.test_generated import written
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -13,7 +13,7 @@ from gaugelasso.devices import is_ampere_or_later
 from gaugelasso.model.transformer import Attention, Transformer
 from gaugelasso.replay import Replayed
 
-MOST_TOKENS = 2**21
+MOST_TOKENS = 2**23
 KEYS_AT_A_TIME = 64
 CPU_BYTES, GPU_BYTES = 2**30, 2**33
 """For the keys, values and logits of the rows that are written at once, if a GPU has twice as much free."""

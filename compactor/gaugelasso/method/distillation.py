@@ -1,5 +1,6 @@
 """Learning from the original model."""
 
+import importlib
 from collections.abc import Callable
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gaugelasso import ranks
+from gaugelasso.devices import triton_runs_on
 from gaugelasso.method.sensitivity import Sensitivity
 from gaugelasso.method.training import mixed_precision
 from gaugelasso.model.spec import Classifier, Spec
@@ -92,17 +94,26 @@ def _cosines(student: Tensor, teacher: Tensor, positions: Tensor, pooling: str |
     return F.cosine_similarity(student.float(), teacher.float(), dim=-1) * (positions == 0)
 
 
+def token_divergence(got: Tensor, wanted: Tensor) -> Tensor:
+    """The mean KL divergence, in nats, of [tokens, vocabulary] logits."""
+    if triton_runs_on(got.device):
+        kernels = importlib.import_module("gaugelasso.method.token_kernels")
+        mean: Tensor = kernels.MeanDivergence.apply(got.contiguous(), wanted.contiguous())
+        return mean
+    got, wanted = (logits.float().log_softmax(-1) for logits in (got, wanted))
+    return F.kl_div(got, wanted, reduction="batchmean", log_target=True)
+
+
 def distillation_loss(teacher: Transformer) -> Callable[[Transformer, Tensor], Tensor]:
     """KL divergence in nats a token, or an encoder's error in its answers plus a little in its tokens."""
 
     def loss(student: Transformer, batch: Tensor) -> Tensor:
         with torch.no_grad():
-            wanted = outputs(teacher, batch).float()
-        got = outputs(student, batch).float()
+            wanted = outputs(teacher, batch)
+        got = outputs(student, batch)
         if teacher.spec.outputs:
-            got, wanted = (logits.flatten(0, 1).log_softmax(-1) for logits in (got, wanted))
-            return F.kl_div(got, wanted, reduction="batchmean", log_target=True)
-        positions = positions_in(batch, teacher.spec)
+            return token_divergence(got.flatten(0, 1), wanted.flatten(0, 1))
+        got, wanted, positions = got.float(), wanted.float(), positions_in(batch, teacher.spec)
         if teacher.spec.classifier:
             logits, where = classified(student, got, positions)
             answers = _label_loss(teacher, logits, classified(teacher, wanted, positions)[0], where)
