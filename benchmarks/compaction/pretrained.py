@@ -40,7 +40,7 @@ def job(options: Options, model: str, name: str, *, steps: int, **settings: Any)
 def inputs_of(job: Job) -> Inputs:
     """The same batches as `compact` makes, for a peer to train on. A model's peers share its text."""
     shutil.rmtree(job.out, ignore_errors=True)
-    generated = job.out.with_name(f"{Path(job.model).name}.generated")
+    generated = job.out.with_name(f"{Path(job.model).name}.{job.steps}.generated")
     inputs = Inputs(job, torch.device(job.device or "cpu"), generated)
     with locked(generated.name):
         inputs.batches(0)  # The first to ask writes the text.
@@ -52,6 +52,12 @@ def rescheduled(inputs: Inputs, **changes: Any) -> GaugeLasso:
     target, schedule = plan(inputs.job, inputs.source)
     lasso = inputs.student(target, replace(schedule, **changes))
     return finish(lasso, distillation_loss(inputs.teacher), inputs.batches)
+
+
+def cut_once(inputs: Inputs) -> GaugeLasso:
+    """One ranking and one cut after the warm-up. Recovery gets the steps that pressure would have had."""
+    schedule = plan(inputs.job, inputs.source)[1]
+    return rescheduled(inputs, pressure_steps=0, recover_steps=schedule.steps - schedule.learn_steps)
 
 
 def judged(model: Transformer, inputs: Inputs) -> Result:

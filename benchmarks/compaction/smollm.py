@@ -11,12 +11,15 @@ from gaugelasso.inputs import Inputs
 
 STEPS, SHARES, ABLATED = 1000, (0.9, 0.8, 0.6), 0.8
 ADDITIONS = {"refit": True, "generated": 0.5, "drop": ("layers", "blocks")}
+LONGER = {"steps": 4000, "refit": False, "drop": ()}
+"""The command's defaults, but for the generated text, without which such a run would repeat its data."""
+LONGEST_STEPS = 10_000
 
 
 def job(options: Options, name: str, **settings: Any) -> Job:
-    usual = ADDITIONS | {"eval_data": options.text("unlike.txt")}
+    usual = ADDITIONS | {"steps": STEPS, "eval_data": options.text("unlike.txt")}
     usual |= {"batch_size": 1} if options.device == "cpu" else {}
-    return pretrained.job(options, "smollm", name, steps=STEPS, **usual | settings)
+    return pretrained.job(options, "smollm", name, **usual | settings)
 
 
 def _command(options: Options, job: Job) -> Result:
@@ -65,4 +68,11 @@ def tasks(options: Options) -> Tasks:
         partial(_trained, options, partial(pretrained.rescheduled, penalty="none")),
         target_fma=ABLATED,
     )
+    add("one-cut", partial(_trained, options, pretrained.cut_once), target_fma=ABLATED)
+    for share in SHARES:
+        add(f"longer-{share}", command, target_fma=share, **LONGER)
+    add("longer-stock", command, target_fma=ABLATED, export="stock", **LONGER | {"drop": ("layers",)})
+    best_peer = partial(_trained, options, partial(peers.torch_pruning, heads=True))
+    add("longer-torch-pruning-heads", best_peer, target_fma=ABLATED, **LONGER)
+    add("longest", command, target_fma=ABLATED, **LONGER | {"steps": LONGEST_STEPS})
     return found
