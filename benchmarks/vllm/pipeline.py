@@ -40,21 +40,17 @@ def fill_claim(cluster: Cluster, text: Path | None = None) -> Path:
     return folder
 
 
-def manifest(name: str, compaction: Object | None, flags: list[str]) -> Object:
-    """Without `compaction`, it serves the original."""
-    model: Object = {"source": "pvc://models/original"}
-    if compaction is not None:
-        model["storage"] = {"claimName": "models"}
-        model["compaction"] = {
-            "data": "pvc://models/text.txt",
-            "partition": PARTITION,
-            **compaction,
-        }
+def manifest(name: str, compaction: Object) -> Object:
+    model = {
+        "source": "pvc://models/original",
+        "storage": {"claimName": "models"},
+        "compaction": {"data": "pvc://models/text.txt", "partition": PARTITION, **compaction},
+    }
     container = {
         "name": "vllm",
         "image": hostimage.IMAGE,
         "imagePullPolicy": "Never",
-        "command": ["python", *SERVE, "$(FLOORPLAN_MODEL_PATH)", f"--served-model-name={MODEL_NAME}", *flags],
+        "command": ["python", *SERVE, "$(FLOORPLAN_MODEL_PATH)", f"--served-model-name={MODEL_NAME}"],
         "readinessProbe": {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1},
     }
     spec = {"partition": PARTITION, "model": model, "template": {"spec": {"containers": [container]}}}

@@ -28,6 +28,13 @@ def three_billion() -> list[str]:
     return [str(shapes), "--load-format=dummy", f"--tokenizer={chat_model()}"]
 
 
+def is_up(url: str) -> bool:
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
 class Server:
     def __init__(
         self, arguments: Sequence[str], environment: Mapping[str, str], log: Path, prefix: Sequence[str] = ()
@@ -41,9 +48,8 @@ class Server:
         """Waits until it answers or has given up."""
         deadline = time.monotonic() + _START_S
         while self.process.running and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.TransportError):
-                if httpx.get(f"{self.url}/health", trust_env=False).is_success:
-                    return True
+            if is_up(self.url):
+                return True
             time.sleep(0.5)
         return False
 

@@ -2,15 +2,17 @@
 
 import asyncio
 import json
+import os
+import subprocess
 
 import pytest
 from aiohttp import test_utils, web
 
-from benchmarks.vllm.compacted import ratios
+from benchmarks.vllm.compacted import CASES, side_by_side
 from benchmarks.vllm.load import Reply, summary, window
 from benchmarks.vllm.modes import modes, servers_of, waves
-from benchmarks.vllm.pipeline import manifest
 from benchmarks.vllm.report import headline, tables
+from benchmarks.vllm.turns import ratios, take_turns
 from floorplan_core.api.workload import InferenceWorkload
 from testbed.shell import REPOSITORY
 
@@ -69,19 +71,52 @@ def test_the_compacted_models_ratio_is_taken_repeat_by_repeat():
         for repeat in range(3)
         for name in speeds
     ]
-    assert ratios(runs) == {
+    assert ratios(runs, "compacted") == {
         "batch_tokens_a_second": {"median": 1.5, "least": 1.1, "most": 2},
         "answer_tokens_a_second": {"median": 1, "least": 1, "most": 1},
     }
 
 
-def test_the_compacted_model_and_its_original_are_valid_workloads_that_differ_only_in_their_model():
-    ours, theirs = (
-        InferenceWorkload.parse(manifest("a", budget, [])).spec for budget in ({"targetFMA": 0.6}, None)
-    )
-    assert (ours.model.needs_preparing, theirs.model.needs_preparing) == (True, False)
-    assert ours.model_copy(update={"model": theirs.model}) == theirs
-    assert ours.model.compaction.partition == ours.partition
+def test_each_repeat_gives_every_server_the_same_seed_and_another_goes_first(monkeypatch):
+    asked = []
+
+    async def answered(urls, roles, seconds, seed):
+        asked.append((*urls, roles[0], seed))
+        return {"batch_tokens_a_second": 100, "between_tokens_p50_ms": 4}
+
+    monkeypatch.setattr("benchmarks.vllm.turns.window", answered)
+    monkeypatch.setattr("benchmarks.vllm.turns._SETTLED_S", 0)
+    runs = list(take_turns({"one": "a", "other": "b"}, 2, 1, lambda: 60))
+    turns = [("a", 0), ("b", 0), ("b", 1), ("a", 1)]
+    assert asked[2:] == [(url, role, seed) for url, seed in turns for role in ("batch", "chat")]
+    assert runs[2] == {
+        "model": "other",
+        "repeat": 1,
+        "batch_tokens_a_second": 100,
+        "batch_gpu_busy_percent": 60,
+        "answer_tokens_a_second": 250,
+    }
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_compacted_case_is_a_valid_workload_and_times_its_job_in_as_many_sms_as_it_serves_in(name):
+    spec = InferenceWorkload.parse(side_by_side(name, CASES[name], {})).spec
+    assert spec.partition.sms == CASES[name].sms
+    assert spec.model.compaction.partition.sms == spec.partition.sms or "targetFMA" in CASES[name].budget
+
+
+def test_the_container_starts_three_servers_that_differ_only_in_their_model_and_port(tmp_path):
+    (container,) = side_by_side("a", CASES["fma-8"], {})["spec"]["template"]["spec"]["containers"]
+    (tmp_path / "python").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    command = [part.replace("$(FLOORPLAN_MODEL_PATH)", "/m") for part in container["command"]]
+    printed = subprocess.check_output(command, env={"PATH": f"{tmp_path}:{os.defpath}"}, text=True)
+    servers = [set(line.split()) for line in printed.splitlines()]
+    assert sorted(sorted(words - set.intersection(*servers)) for words in servers) == [
+        ["--port=8000", "/m"],
+        ["--port=8001", "/m/../../original"],
+        ["--port=8002", "--quantization=fp8", "/m/../../original"],
+    ]
 
 
 def test_an_answer_that_is_cut_short_fails_the_run():

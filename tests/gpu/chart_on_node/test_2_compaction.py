@@ -31,7 +31,7 @@ def log_probabilities(folder):
 def test_vllm_answers_from_the_export_that_the_job_made_in_its_partition(cluster):
     need_module("vllm")
     claim = fill_claim(cluster)
-    cluster.create(manifest("small", {"targetFMA": 0.8, "steps": 300, "maxLossIncrease": 0.5}, []))
+    cluster.create(manifest("small", {"targetFMA": 0.8, "steps": 300, "maxLossIncrease": 0.5}))
 
     def compacting():
         return cluster.gpu()["status"].get("assignments"), cluster.items("jobs", "default")
