@@ -1,6 +1,7 @@
 """The cgroups of a test node, which lie below this process's own under either version."""
 
 import contextlib
+import errno
 import os
 import shlex
 import signal
@@ -57,6 +58,16 @@ class Cgroups:
             return not left
 
         wait_for(emptied, "a node's processes to end")
-        for cgroup in self._folders:
-            for folder, _, _ in os.walk(cgroup, topdown=False):
-                os.rmdir(folder)
+        wait_for(self._removed, "a node's cgroups to be released")
+
+    def _removed(self) -> bool:
+        """A killed process leaves the list before it has quite gone, which is slow if it held a GPU."""
+        try:
+            for cgroup in self._folders:
+                for folder, _, _ in os.walk(cgroup, topdown=False):
+                    os.rmdir(folder)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
