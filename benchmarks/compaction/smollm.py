@@ -13,7 +13,6 @@ STEPS, SHARES, ABLATED = 1000, (0.9, 0.8, 0.6), 0.8
 ADDITIONS = {"refit": True, "generated": 0.5, "drop": ("layers", "blocks")}
 LONGER = {"steps": 4000, "refit": False, "drop": ()}
 """The command's defaults, but for the generated text, without which such a run would repeat its data."""
-LONGEST_STEPS = 10_000
 
 
 def job(options: Options, name: str, **settings: Any) -> Job:
@@ -74,5 +73,4 @@ def tasks(options: Options) -> Tasks:
     add("longer-stock", command, target_fma=ABLATED, export="stock", **LONGER | {"drop": ("layers",)})
     best_peer = partial(_trained, options, partial(peers.torch_pruning, heads=True))
     add("longer-torch-pruning-heads", best_peer, target_fma=ABLATED, **LONGER)
-    add("longest", command, target_fma=ABLATED, **LONGER | {"steps": LONGEST_STEPS})
     return found

@@ -1,6 +1,7 @@
 """The vLLM benchmark's arithmetic and traffic. Its servers need a GPU."""
 
 import asyncio
+import itertools
 import json
 import os
 import subprocess
@@ -12,7 +13,7 @@ from benchmarks.vllm.compacted import CASES, side_by_side
 from benchmarks.vllm.load import Reply, summary, window
 from benchmarks.vllm.modes import modes, servers_of, waves
 from benchmarks.vllm.report import headline, tables
-from benchmarks.vllm.turns import ratios, take_turns
+from benchmarks.vllm.turns import FIGURES, ratios, take_turns
 from floorplan_core.api.workload import InferenceWorkload
 from testbed.shell import REPOSITORY
 
@@ -129,6 +130,15 @@ def test_the_readme_and_the_manual_give_the_stored_figures():
     results = json.loads((REPOSITORY / "benchmarks/vllm/results/vllm.json").read_text())
     assert headline(results) in (REPOSITORY / "README.md").read_text()
     assert tables(results) in (REPOSITORY / "docs/benchmarks/vllm.md").read_text()
+
+
+def test_the_manual_gives_the_stored_ratios_of_every_compacted_case():
+    cases = json.loads((REPOSITORY / "benchmarks/vllm/results/compacted.json").read_text())["cases"]
+    manual = (REPOSITORY / "docs/benchmarks/vllm.md").read_text()
+    assert cases.keys() == CASES.keys()
+    for case, figure in itertools.product(cases.values(), FIGURES):
+        found = (ratios(case["runs"], model)[figure] for model in ("compacted", "fp8"))
+        assert " | ".join("{median:.2f}x ({least:.2f}-{most:.2f})".format(**each) for each in found) in manual
 
 
 @pytest.mark.parametrize(("room", "count"), [(6, 9), (10, 5), (11, 4), (40, 3)])

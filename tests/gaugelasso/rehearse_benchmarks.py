@@ -56,7 +56,7 @@ def test_every_benchmark_stores_its_results_with_no_network(tmp_path):
         for peer in ("torch-pruning", "torch-pruning-heads"):
             assert runs["smollm"][f"{peer}-{share}"]["fma_kept"] == pytest.approx(share, abs=0.02)
     steps = {name: run["steps"] for name, run in runs["smollm"].items() if "steps" in run}
-    assert steps == {name: 20 if name == "longest" else 8 if "longer" in name else 2 for name in steps}
+    assert steps == {name: 8 if "longer" in name else 2 for name in steps}
     assert runs["smollm"]["one-cut"]["fma_kept"] <= 0.8
     assert runs["smollm"]["stock"]["int8"]["perplexity_ratio"] > 0
     assert runs["minilm"]["int8"]["cosine"] > runs["minilm"]["gaugelasso"]["int8"]["cosine"]
