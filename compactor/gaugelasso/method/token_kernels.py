@@ -4,6 +4,8 @@
 A program handles one token, and walks along its vocabulary.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -44,7 +46,7 @@ class MeanDivergence(torch.autograd.Function):
     """Takes contiguous [tokens, vocabulary] logits. Only the first tensor gets a gradient."""
 
     @staticmethod
-    def forward(context, got, wanted):
+    def forward(context: Any, got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         tokens, size = got.shape
         found = got.new_empty(tokens, 3, dtype=torch.float32)
         _forward[(tokens,)](got, wanted, found, size, BLOCK)
@@ -52,7 +54,7 @@ class MeanDivergence(torch.autograd.Function):
         return found[:, 0].mean()
 
     @staticmethod
-    def backward(context, scale):
+    def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor, None]:
         got, wanted, found = context.saved_tensors
         (tokens, size), gradient = got.shape, torch.empty_like(got)
         _backward[tokens, triton.cdiv(size, BLOCK)](got, wanted, found, scale / tokens, gradient, size, BLOCK)
